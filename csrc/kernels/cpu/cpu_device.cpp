@@ -1,0 +1,140 @@
+#include "kernels/cpu/cpu_device.h"
+
+#include <algorithm>
+#include <cstring>
+#include <new>
+
+#include "kernels/rule.h"
+
+namespace adasum {
+namespace {
+
+constexpr int64_t kTileSize = 16384;
+// Below this many elements, waking threads costs more than it saves.
+constexpr int64_t kParallelSize = 8 * kTileSize;
+constexpr std::align_val_t kAlignment{64};
+
+}  // namespace
+
+CpuDevice::CpuDevice(ParallelFor parallelFor, const Loops& loops)
+    : parallelFor_(std::move(parallelFor)), loops_(loops) {}
+
+std::shared_ptr<std::byte> CpuDevice::allocate(int64_t bytes) {
+  return {static_cast<std::byte*>(operator new(bytes, kAlignment)),
+          [](std::byte* memory) { operator delete(memory, kAlignment); }};
+}
+
+void CpuDevice::copy(std::span<const Copy> copies) {
+  for (const Copy& copy : copies) {
+    if (copy.bytes > 0) {
+      std::memcpy(copy.to, copy.from, copy.bytes);
+    }
+  }
+}
+
+Tiling CpuDevice::cut(const Operands& operands) {
+  cutIntoTiles(operands.segments, kTileSize, table_);
+  return {table_.data(), std::ssize(operands.segments), kTileSize};
+}
+
+// Calls body(tile number, segment number, inputs, this rank's input).
+template <class Body>
+void CpuDevice::forEachTile(const Operands& operands, const Tiling& tiling,
+                            const Body& body) const {
+  const int64_t size = sizeOf(operands.dtype);
+  const auto run = [&](Range tiles) {
+    std::array<const std::byte*, kMaxInputs> data{};
+    for (int64_t number = tiles.begin; number < tiles.end; ++number) {
+      const Tile tile = tiling.locate(number);
+      const Segment& segment = operands.segments[tile.segment];
+      std::byte* own = segment.own + (tile.range.begin - segment.range.begin) * size;
+      for (int i = 0; i < operands.count; ++i) {
+        data[i] = i == operands.own ? own : operands.others[i] + tile.range.begin * size;
+      }
+      body(number, tile.segment,
+           LoopInputs{operands.dtype, operands.count, data.data(), tile.range.size()}, own);
+    }
+  };
+  int64_t elements = 0;
+  for (const Segment& segment : operands.segments) {
+    elements += segment.range.size();
+  }
+  const int64_t tiles = table_.back().firstTile;
+  if (parallelFor_ && elements >= kParallelSize) {
+    parallelFor_(tiles, run);
+  } else {
+    run({0, tiles});
+  }
+}
+
+void CpuDevice::gramOfTile(const LoopInputs& inputs, double* record) const {
+  loops_.gram(inputs, record);
+  record[gramProducts(inputs.count)] = 0;
+  if (inputs.dtype != DType::F64 || !gramOutOfRange(record, inputs.count)) {
+    return;
+  }
+  const auto input = [&](int i) {
+    return std::span(reinterpret_cast<const double*>(inputs.data[i]), inputs.length);
+  };
+  double largest = 0;
+  for (int i = 0; i < inputs.count; ++i) {
+    for (const double value : input(i)) {
+      largest = std::max(largest, std::abs(value));
+    }
+  }
+  const int shift = gramShift(largest);
+  if (shift == 0) {
+    return;
+  }
+  std::vector<double> scaled(inputs.count * inputs.length);
+  std::array<const std::byte*, kMaxInputs> data{};
+  for (int i = 0; i < inputs.count; ++i) {
+    double* row = &scaled[i * inputs.length];
+    std::ranges::transform(input(i), row, [&](double value) { return ldexp(value, -shift); });
+    data[i] = reinterpret_cast<const std::byte*>(row);
+  }
+  loops_.gram({DType::F64, inputs.count, data.data(), inputs.length}, record);
+  record[gramProducts(inputs.count)] = 2.0 * shift;
+}
+
+void CpuDevice::gram(const Operands& operands, const GramTable& result) {
+  const int64_t size = gramSize(operands.count);
+  const Tiling tiling = cut(operands);
+  tileRecords_.resize(table_.back().firstTile * size);
+  forEachTile(operands, tiling, [&](int64_t tile, int64_t, const LoopInputs& inputs, std::byte*) {
+    gramOfTile(inputs, &tileRecords_[tile * size]);
+  });
+  for (int64_t segment = 0; segment < result.segments; ++segment) {
+    const Range tiles = tiling.tilesOf(segment);
+    sumGrams(tileRecords_.data() + tiles.begin * size, tiles.size(), size, operands.count,
+             result.records + segment * size);
+  }
+}
+
+void CpuDevice::sumTables(const double* tables, int count, const GramTable& result) {
+  const int64_t size = gramSize(result.inputs);
+  for (int64_t segment = 0; segment < result.segments; ++segment) {
+    sumGrams(tables + segment * size, count, result.segments * size, result.inputs,
+             result.records + segment * size);
+  }
+}
+
+void CpuDevice::coefficients(const GramTable& table, const Weights& weights, double* rows) {
+  for (int64_t segment = 0; segment < table.segments; ++segment) {
+    double* row = rows + segment * table.inputs;
+    std::copy_n(weights.begin(), table.inputs, row);
+    applyTree(table.records + segment * gramSize(table.inputs), table.inputs, row);
+  }
+}
+
+void CpuDevice::combine(const Operands& operands, const Combination& combination) {
+  forEachTile(operands, cut(operands),
+              [&](int64_t, int64_t segment, const LoopInputs& inputs, std::byte* own) {
+                const double* weights = combination.segmentWeights != nullptr
+                                            ? combination.segmentWeights + segment * operands.count
+                                            : combination.weights.data();
+                loops_.combine(inputs, combination.op, weights, combination.scale, own);
+              });
+}
+
+}  // namespace adasum

@@ -1,0 +1,157 @@
+#include "kernels/cuda/cuda_device.h"
+
+#include <algorithm>
+#include <cstring>
+#include <stdexcept>
+#include <string>
+
+#include "kernels/cuda/kernels.cuh"
+
+namespace adasum {
+namespace {
+
+// Enough tiles to fill a large GPU several times, but none so small that its reduction dominates.
+// These are constants, not properties of the GPU, so that all GPUs give the same bits.
+constexpr int64_t kWantedTiles = 1024;
+constexpr int64_t kSmallestTile = 4096;
+constexpr int64_t kLargestTile = 65536;
+
+KernelWeights toKernel(const Weights& weights) {
+  KernelWeights result;
+  std::copy(weights.begin(), weights.end(), result.values);
+  return result;
+}
+
+class CudaDevice final : public Device {
+ public:
+  explicit CudaDevice(std::unique_ptr<CudaRuntime> runtime) : runtime_(std::move(runtime)) {}
+
+  std::shared_ptr<std::byte> allocate(int64_t bytes) override { return runtime_->allocate(bytes); }
+
+  void copy(std::span<const Copy> copies) override {
+    if (copies.empty()) {
+      return;
+    }
+    std::vector<Segment> targets;
+    std::vector<const std::byte*> sources;
+    for (const Copy& copy : copies) {
+      targets.push_back({copy.to, {0, copy.bytes}});
+      sources.push_back(copy.from);
+    }
+    const Tiling tiling = cut(targets, copyTable_);
+    const auto uploaded = runtime_->upload(std::as_bytes(std::span(sources)));
+    launch(copyTiles, copyTable_.tiles(), tiling,
+           reinterpret_cast<const std::byte* const*>(uploaded.get()));
+  }
+
+  void gram(const Operands& operands, const GramTable& result) override {
+    const TiledOperands tiled = cut(operands);
+    visitFloating(operands.dtype, [&](auto value) { gramOf<decltype(value)>(tiled, result); });
+  }
+
+  void sumTables(const double* tables, int count, const GramTable& result) override {
+    launch(sumGramTables, ceilDiv(result.segments, kThreads), tables, count, result);
+  }
+
+  void coefficients(const GramTable& table, const Weights& weights, double* rows) override {
+    launch(findCoefficients, ceilDiv(table.segments, kThreads), table, toKernel(weights), rows);
+  }
+
+  void combine(const Operands& operands, const Combination& combination) override {
+    const TiledOperands tiled = cut(operands);
+    const Op op = opFor(operands.dtype, combination.op);
+    const auto run = [&](auto kernel) {
+      launch(kernel, table_.tiles(), tiled, op, toKernel(combination.weights),
+             combination.segmentWeights, combination.scale);
+    };
+    if (!isFloating(operands.dtype)) {
+      visitIntegral(operands.dtype,
+                    [&](auto value) { run(combineTiles<decltype(value), kMaxInputs, false>); });
+      return;
+    }
+    visitFloating(operands.dtype, [&](auto value) {
+      using T = decltype(value);
+      run(op != Op::Sum         ? combineTiles<T, kMaxInputs, false>
+          : operands.count <= 2 ? combineTiles<T, 2, true>
+          : operands.count <= 4 ? combineTiles<T, 4, true>
+                                : combineTiles<T, kMaxInputs, true>);
+    });
+  }
+
+ private:
+  // A tiling's table, kept on the device for as long as calls repeat it.
+  struct Table {
+    std::vector<TiledSegment> onHost;
+    std::shared_ptr<std::byte> onDevice;
+
+    int64_t tiles() const { return onHost.back().firstTile; }
+  };
+
+  Tiling cut(std::span<const Segment> segments, Table& table) {
+    int64_t total = 0;
+    for (const Segment& segment : segments) {
+      total += segment.range.size();
+    }
+    const int64_t tileSize =
+        std::clamp(roundUp(total / kWantedTiles, kSmallestTile), kSmallestTile, kLargestTile);
+    std::vector<TiledSegment> fresh;
+    cutIntoTiles(segments, tileSize, fresh);
+    const auto bytes = std::as_bytes(std::span(fresh));
+    if (fresh.size() != table.onHost.size() ||
+        std::memcmp(bytes.data(), table.onHost.data(), bytes.size()) != 0) {
+      table.onDevice = runtime_->upload(bytes);
+      table.onHost = std::move(fresh);
+    }
+    return {reinterpret_cast<const TiledSegment*>(table.onDevice.get()), std::ssize(segments),
+            tileSize};
+  }
+
+  TiledOperands cut(const Operands& operands) {
+    TiledOperands tiled{cut(operands.segments, table_), {}, operands.count, operands.own};
+    std::copy(operands.others.begin(), operands.others.end(), tiled.others);
+    return tiled;
+  }
+
+  template <class T, int N = 2>
+  void gramOf(const TiledOperands& operands, const GramTable& result) {
+    if constexpr (N < kMaxInputs) {
+      if (operands.count > N) {
+        gramOf<T, N + 1>(operands, result);
+        return;
+      }
+    }
+    double* records = tileRecords_.reserve<double>(table_.tiles() * gramSize(N));
+    launch(gramOfTiles<T, N>, table_.tiles(), operands, records);
+    launch(gramOfSegments<N>, result.segments, operands.tiling, records, result.records);
+  }
+
+  template <class... Parameters, class... Arguments>
+  void launch(void (*kernel)(Parameters...), int64_t blocks, const Arguments&... arguments) {
+    if (blocks == 0) {
+      return;
+    }
+    cudaLaunchConfig_t config{};
+    config.gridDim = dim3(static_cast<unsigned>(blocks));
+    config.blockDim = dim3(kThreads);
+    config.stream = static_cast<cudaStream_t>(runtime_->stream());
+    if (const cudaError_t error = cudaLaunchKernelEx(&config, kernel, arguments...);
+        error != cudaSuccess) {
+      throw std::runtime_error(
+          std::string("a CUDA kernel did not start: ") + cudaGetErrorString(error) +
+          ". `python -m torch_adasum` lists the architectures that this build can run on");
+    }
+  }
+
+  std::unique_ptr<CudaRuntime> runtime_;
+  Table table_;
+  Table copyTable_;
+  Scratch tileRecords_{*this};
+};
+
+}  // namespace
+
+std::unique_ptr<Device> makeCudaDevice(std::unique_ptr<CudaRuntime> runtime) {
+  return std::make_unique<CudaDevice>(std::move(runtime));
+}
+
+}  // namespace adasum

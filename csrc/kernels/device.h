@@ -1,0 +1,92 @@
+// What a schedule asks of the processor that holds its data. Calls take effect in order; on an
+// accelerator they are queued on a stream and every data pointer is a device pointer.
+#pragma once
+
+#include <array>
+#include <memory>
+#include <span>
+
+#include "kernels/types.h"
+
+namespace adasum {
+
+// The part of one layer that a kernel works on.
+struct Segment {
+  std::byte* own;  // this rank's input, which the result replaces
+  Range range;     // where the other inputs have it, in elements from their start
+};
+
+struct Operands {
+  DType dtype = DType::F32;
+  int count = 0;  // of inputs
+  int own = 0;    // which of them lies in the segments; its entry in `others` is unused
+  std::array<const std::byte*, kMaxInputs> others{};
+  std::span<const Segment> segments;  // in host memory
+};
+
+using Weights = std::array<double, kMaxInputs>;
+
+// result = scale * (w₀ x₀ op w₁ x₁ op ...), from the left. Floating types compute in float64.
+struct Combination {
+  Op op = Op::Sum;
+  Weights weights{};
+  const double* segmentWeights = nullptr;  // if set, replaces `weights`: a row for each segment
+  double scale = 1;
+};
+
+// Gram records (see gram.h), one for each segment.
+struct GramTable {
+  double* records = nullptr;
+  int64_t segments = 0;
+  int inputs = 0;
+};
+
+struct Copy {
+  std::byte* to;
+  const std::byte* from;
+  int64_t bytes;
+};
+
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  // Aligned to 64 bytes. It may be released while queued calls still use it.
+  virtual std::shared_ptr<std::byte> allocate(int64_t bytes) = 0;
+  virtual void copy(std::span<const Copy> copies) = 0;
+
+  virtual void gram(const Operands& operands, const GramTable& result) = 0;
+  // Adds `count` tables shaped like `result`, which lie back to back at `tables`, in order.
+  virtual void sumTables(const double* tables, int count, const GramTable& result) = 0;
+  // Writes a row of Adasum coefficients for each segment, for inputs scaled by `weights`.
+  virtual void coefficients(const GramTable& table, const Weights& weights, double* rows) = 0;
+  virtual void combine(const Operands& operands, const Combination& combination) = 0;
+};
+
+// A buffer that grows to the largest request and is then reused.
+class Scratch {
+ public:
+  explicit Scratch(Device& device) : device_(device) {}
+
+  // Growing discards the contents.
+  template <class T = std::byte>
+  T* reserve(int64_t count) {
+    const int64_t bytes = count * int64_t{sizeof(T)};
+    if (bytes > bytes_) {
+      memory_.reset();
+      bytes_ = 0;
+      memory_ = device_.allocate(bytes);
+      bytes_ = bytes;
+    }
+    return reinterpret_cast<T*>(memory_.get());
+  }
+
+  int64_t bytes() const { return bytes_; }
+
+ private:
+  Device& device_;
+  std::shared_ptr<std::byte> memory_;
+  int64_t bytes_ = 0;
+};
+
+}  // namespace adasum

@@ -1,0 +1,57 @@
+// The element-wise operations, for the CPU and CUDA alike.
+#pragma once
+
+#include "kernels/types.h"
+
+namespace adasum {
+
+// V is a double or a vector of doubles. Min and Max keep a NaN from either side.
+template <class V>
+ADASUM_SHARED V foldFloating(Op op, V a, V b) {
+  // NOLINTBEGIN(misc-redundant-expression): a != a finds NaN in vectors too
+  switch (op) {
+    case Op::Min:
+      return a != a ? a : (a < b ? a : b);
+    case Op::Max:
+      return a != a ? a : (a > b ? a : b);
+    case Op::Product:
+      return a * b;
+    default:
+      return a + b;
+  }
+  // NOLINTEND(misc-redundant-expression)
+}
+
+// Booleans are bytes that must stay 0 or 1.
+ADASUM_SHARED Op opFor(DType dtype, Op op) {
+  return dtype == DType::Bool && op == Op::Sum ? Op::BitOr : op;
+}
+
+// Overflow wraps, as it does in torch's own integer arithmetic.
+template <class T>
+ADASUM_SHARED T foldIntegral(Op op, T a, T b) {
+  switch (op) {
+    case Op::Min:
+      return a < b ? a : b;
+    case Op::Max:
+      return a > b ? a : b;
+    case Op::Product:
+      return static_cast<T>(static_cast<uint64_t>(a) * static_cast<uint64_t>(b));
+    case Op::BitAnd:
+      return static_cast<T>(a & b);
+    case Op::BitOr:
+      return static_cast<T>(a | b);
+    case Op::BitXor:
+      return static_cast<T>(a ^ b);
+    default:
+      return static_cast<T>(static_cast<uint64_t>(a) + static_cast<uint64_t>(b));
+  }
+}
+
+// `factor` is a whole number.
+template <class T>
+ADASUM_SHARED T scaleIntegral(T value, double factor) {
+  return foldIntegral(Op::Product, value, static_cast<T>(static_cast<int64_t>(factor)));
+}
+
+}  // namespace adasum

@@ -1,0 +1,61 @@
+// Kernels cut segments into tiles, the unit of work of a CPU thread or a CUDA block. The cuts
+// depend on sizes alone, never on addresses or thread counts, so the order of every sum is fixed.
+#pragma once
+
+#include <vector>
+
+#include "kernels/device.h"
+
+namespace adasum {
+
+// Cuts inside a segment fall on multiples of this many elements, which suits wide loads.
+inline constexpr int64_t kTileAlignment = 16;
+
+struct TiledSegment {
+  Segment segment;
+  int64_t firstTile;
+};
+
+struct Tile {
+  int64_t segment;
+  Range range;
+};
+
+struct Tiling {
+  const TiledSegment* table;  // one entry more than there are segments
+  int64_t segments;
+  int64_t tileSize;
+
+  ADASUM_SHARED Range tilesOf(int64_t segment) const {
+    return {table[segment].firstTile, table[segment + 1].firstTile};
+  }
+
+  ADASUM_SHARED Tile locate(int64_t tile) const {
+    int64_t low = 0;
+    for (int64_t high = segments; high - low > 1;) {
+      const int64_t middle = (low + high) / 2;
+      (table[middle].firstTile <= tile ? low : high) = middle;
+    }
+    const Range whole = table[low].segment.range;
+    const int64_t begin =
+        whole.begin / kTileAlignment * kTileAlignment + (tile - table[low].firstTile) * tileSize;
+    return {low, whole & Range{begin, begin + tileSize}};
+  }
+};
+
+// Fills the table of a Tiling and returns the number of tiles.
+inline int64_t cutIntoTiles(std::span<const Segment> segments, int64_t tileSize,
+                            std::vector<TiledSegment>& table) {
+  table.clear();
+  int64_t tiles = 0;
+  for (const Segment& segment : segments) {
+    table.push_back({segment, tiles});
+    if (!segment.range.empty()) {
+      tiles += ceilDiv(segment.range.begin % kTileAlignment + segment.range.size(), tileSize);
+    }
+  }
+  table.push_back({{}, tiles});
+  return tiles;
+}
+
+}  // namespace adasum
