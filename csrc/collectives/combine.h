@@ -1,0 +1,17 @@
+#pragma once
+
+#include "collectives/context.h"
+#include "collectives/plan.h"
+
+namespace adasum {
+
+// What a stage computes: `reduction`, with its scales and any mean folded into the weights. Its op
+// is Adasum or one that the kernels take.
+Combination combinationOf(const Reduction& reduction, const Stage& stage);
+
+// Replaces this rank's input with the combination of all of `operands`. For Adasum, `sharers` are
+// the ranks that hold the rest of the same layers, this one included; each of them must call too.
+void combine(Context& context, const Operands& operands, Combination combination,
+             std::span<const int> sharers = {});
+
+}  // namespace adasum

@@ -1,0 +1,32 @@
+#pragma once
+
+#include "kernels/device.h"
+#include "transport/transport.h"
+
+namespace adasum {
+
+// Slices, and the scratch rows that hold them, start on multiples of this many elements.
+inline constexpr int64_t kSliceAlignment = 64;
+
+// One rank's means of running schedules, for one call at a time.
+struct Context {
+  Context(Transport& transport, Device& device)
+      : transport(transport), device(device), inbox(device), flat(device), tables(device) {}
+
+  int64_t scratchBytes() const { return inbox.bytes() + flat.bytes() + tables.bytes(); }
+
+  Transport& transport;
+  Device& device;
+  Scratch inbox;   // other ranks' inputs
+  Scratch flat;    // the payload in one piece; schedules leave it alone if the payload already is
+  Scratch tables;  // Gram records and coefficients
+};
+
+// result = postscale * op(prescale * input, ...)
+struct Reduction {
+  Op op = Op::Sum;
+  double prescale = 1;
+  double postscale = 1;
+};
+
+}  // namespace adasum

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <vector>
+
+#include "kernels/device.h"
+
+namespace adasum {
+
+// The layers of one dtype in a call, numbered element by element as if they lay end to end.
+class Payload {
+ public:
+  explicit Payload(DType dtype) : dtype_(dtype), elementSize_(sizeOf(dtype)) {}
+
+  void addLayer(std::byte* data, int64_t count);
+
+  DType dtype() const { return dtype_; }
+  int64_t size() const { return size_; }
+  int64_t bytes(int64_t elements) const { return elements * elementSize_; }
+  std::span<const Segment> layers() const { return layers_; }
+
+  // Each layer's part of `range`, empty ones included, numbered from the start of the range.
+  std::vector<Segment> segments(Range range) const;
+
+  // Where `range` lies, or null if it is not in one piece.
+  std::byte* find(Range range) const;
+
+  // Appends the copies that bring `range` to, or back from, the one piece at `flat`.
+  void gather(Range range, std::byte* flat, std::vector<Copy>& copies) const;
+  void scatter(Range range, const std::byte* flat, std::vector<Copy>& copies) const;
+
+ private:
+  std::span<const Segment> piecesOf(Range range) const;
+  std::byte* address(const Segment& segment, int64_t element) const;
+
+  DType dtype_;
+  int64_t elementSize_;
+  int64_t size_ = 0;
+  std::vector<Segment> layers_;
+  std::vector<Segment> pieces_;  // the layers, joined where they touch in memory
+};
+
+}  // namespace adasum

@@ -1,0 +1,127 @@
+#include "collectives/plan.h"
+
+#include <algorithm>
+#include <map>
+#include <span>
+
+#include "collectives/context.h"
+
+namespace adasum {
+namespace {
+
+class Planner {
+ public:
+  Planner(int rank, int size) : rank_(rank), size_(size) {}
+
+  Partial reduce(std::vector<Partial> partials, bool insideNode) {
+    while (partials.size() > 1) {
+      std::vector<Partial> next;
+      for (std::span rest(partials); !rest.empty();) {
+        const auto block = rest.first(std::min<size_t>(kMaxInputs, rest.size()));
+        next.push_back(block.size() == 1 ? block[0] : combine(block, insideNode));
+        rest = rest.subspan(block.size());
+      }
+      partials = std::move(next);
+    }
+    return partials[0];
+  }
+
+  Plan take() { return std::move(plan_); }
+
+ private:
+  Partial combine(std::span<Partial> inputs, bool insideNode) {
+    // A holder of a small block would otherwise talk to every holder of a large one.
+    size_t fewest = size_;
+    for (const Partial& input : inputs) {
+      fewest = std::min(fewest, input.holders.size());
+    }
+    for (Partial& input : inputs) {
+      while (input.holders.size() > kMaxInputs * fewest) {
+        input = narrow(input);
+      }
+    }
+    // Each input's holders own an equal part, so that every block, or node, sends as much.
+    Partial result{{}, 0};
+    const int64_t count = std::ssize(inputs);
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t holders = std::ssize(inputs[i].holders);
+      for (int64_t h = 0; h < holders; ++h) {
+        result.holders.push_back({inputs[i].holders[h].rank, i * holders + h, count * holders});
+      }
+      result.ranks += inputs[i].ranks;
+    }
+    record(inputs, result, insideNode);
+    return result;
+  }
+
+  Partial narrow(const Partial& input) {
+    Partial result{{}, input.ranks};
+    const int64_t holders = ceilDiv(std::ssize(input.holders), kMaxInputs);
+    for (int64_t h = 0; h < holders; ++h) {
+      result.holders.push_back({input.holders[h * kMaxInputs].rank, h, holders});
+    }
+    record({&input, 1}, result, false);
+    return result;
+  }
+
+  void record(std::span<const Partial> inputs, const Partial& result, bool insideNode) {
+    for (int i = 0; i < std::ssize(inputs); ++i) {
+      if (std::ranges::count(inputs[i].holders, rank_, &Share::rank) > 0) {
+        plan_.push_back(
+            {{inputs.begin(), inputs.end()}, i, result.holders, insideNode, result.ranks == size_});
+      }
+    }
+  }
+
+  int rank_;
+  int size_;
+  Plan plan_;
+};
+
+Partial inputOf(int rank) {
+  return {{{rank, 0, 1}}, 1};
+}
+
+}  // namespace
+
+Range Share::of(int64_t elements) const {
+  const auto cut = [&](int64_t at) {
+    const int64_t exact = elements / parts * at + elements % parts * at / parts;
+    return at == parts ? elements : exact / kSliceAlignment * kSliceAlignment;
+  };
+  return {cut(index), cut(index + 1)};
+}
+
+Range rangeOf(const Layout& layout, int rank, int64_t elements) {
+  const auto share = std::ranges::find(layout, rank, &Share::rank);
+  return share == layout.end() ? Range{} : share->of(elements);
+}
+
+Plan planTree(int rank, int size) {
+  std::vector<Partial> inputs(size);
+  for (int i = 0; i < size; ++i) {
+    inputs[i] = inputOf(i);
+  }
+  Planner planner(rank, size);
+  planner.reduce(std::move(inputs), false);
+  return planner.take();
+}
+
+Plan planHierarchy(int rank, const std::vector<int>& nodeOfRank) {
+  const int size = static_cast<int>(nodeOfRank.size());
+  std::map<int, size_t> positions;
+  std::vector<std::vector<Partial>> nodes;  // in order of their lowest rank
+  for (int i = 0; i < size; ++i) {
+    const size_t position = positions.emplace(nodeOfRank[i], nodes.size()).first->second;
+    nodes.resize(positions.size());
+    nodes[position].push_back(inputOf(i));
+  }
+  Planner planner(rank, size);
+  std::vector<Partial> means(nodes.size());
+  std::ranges::transform(nodes, means.begin(),
+                         [&](const auto& members) { return planner.reduce(members, true); });
+  planner.reduce(std::move(means), false);
+  return planner.take();
+}
+
+}  // namespace adasum

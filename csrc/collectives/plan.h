@@ -1,0 +1,51 @@
+// Who combines what, worked out once for a group.
+//
+// A *partial* is the result so far for a block of ranks. It is spread over its *holders*, each of
+// which keeps its *share* in place in its own payload. A *stage* turns up to kMaxInputs
+// neighbouring partials into one, held by the stage's *owners*. Blocks are aligned and their size
+// is a power of two, so the stages add up to the same tree as pairing neighbours all the way.
+#pragma once
+
+#include <vector>
+
+#include "kernels/types.h"
+
+namespace adasum {
+
+// Part `index` of `parts` equal ones.
+struct Share {
+  int rank;
+  int64_t index;
+  int64_t parts;
+
+  Range of(int64_t elements) const;
+};
+
+// Shares that cover the payload, in order.
+using Layout = std::vector<Share>;
+
+// Empty if `rank` has no share.
+Range rangeOf(const Layout& layout, int rank, int64_t elements);
+
+struct Partial {
+  Layout holders;
+  int ranks;  // that went into it
+};
+
+struct Stage {
+  std::vector<Partial> inputs;  // a single one is only moved to fewer holders
+  int own;                      // the input that this rank holds a share of
+  Layout owners;
+  bool insideNode;  // where Adasum takes the mean
+  bool last;
+};
+
+// The stages that one rank takes part in.
+using Plan = std::vector<Stage>;
+
+Plan planTree(int rank, int size);
+
+// `nodeOfRank` gives ranks of one node the same number.
+Plan planHierarchy(int rank, const std::vector<int>& nodeOfRank);
+
+}  // namespace adasum

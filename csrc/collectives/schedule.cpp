@@ -1,0 +1,64 @@
+#include "collectives/schedule.h"
+
+#include "collectives/ring.h"
+
+namespace adasum {
+
+Schedule::Schedule(Algorithm algorithm, int rank, const std::vector<int>& nodeOfRank)
+    : algorithm_(algorithm),
+      size_(static_cast<int>(nodeOfRank.size())),
+      tree_(planTree(rank, size_)),
+      hierarchy_(algorithm == Algorithm::Hierarchical ? planHierarchy(rank, nodeOfRank) : Plan{}) {}
+
+const Plan& Schedule::planFor(const Reduction& reduction) const {
+  return algorithm_ == Algorithm::Hierarchical && reduction.op == Op::Adasum ? hierarchy_ : tree_;
+}
+
+bool Schedule::goesWhole(const Payload& payload, const Reduction& reduction) const {
+  const Plan& plan = planFor(reduction);
+  return algorithm_ != Algorithm::Ring && plan.size() == 1 && std::ssize(plan[0].inputs) == size_ &&
+         payload.bytes(payload.size()) <= kCargoBytes / (size_ - 1);
+}
+
+void Schedule::agree(Context& context, const Signature& signature) const {
+  if (algorithm_ == Algorithm::Ring) {
+    agreeOnRing(context, signature);
+  } else if (size_ > kMaxInputs) {
+    agreeByTree(context, signature);
+  } else if (size_ > 1) {
+    agreeDirectly(context, signature, nullptr);
+  }
+}
+
+void Schedule::reduce(Context& context, const Payload& payload, const Reduction& reduction) const {
+  if (payload.size() == 0) {
+    return;
+  }
+  if (size_ == 1) {
+    if (reduction.prescale != 1 || reduction.postscale != 1) {
+      context.device.combine({payload.dtype(), 1, 0, {}, payload.layers()},
+                             {.weights = {reduction.prescale}, .scale = reduction.postscale});
+    }
+  } else if (algorithm_ == Algorithm::Ring && reduction.op == Op::Adasum) {
+    reduceOnRing(context, payload, reduction);
+  } else if (goesWhole(payload, reduction)) {
+    reduceWhole(context, planFor(reduction)[0], payload, reduction, gatherWhole(context, payload));
+  } else {
+    reduceBySlices(context, planFor(reduction), payload, reduction);
+  }
+}
+
+void Schedule::agreeAndReduce(Context& context, const Signature& signature,
+                              std::span<const Payload> payloads, const Reduction& reduction) const {
+  if (payloads.size() == 1 && goesWhole(payloads[0], reduction)) {
+    reduceWhole(context, planFor(reduction)[0], payloads[0], reduction,
+                agreeDirectly(context, signature, payloads.data()));
+    return;
+  }
+  agree(context, signature);
+  for (const Payload& payload : payloads) {
+    reduce(context, payload, reduction);
+  }
+}
+
+}  // namespace adasum

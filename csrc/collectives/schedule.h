@@ -1,0 +1,33 @@
+#pragma once
+
+#include "collectives/agreement.h"
+
+namespace adasum {
+
+enum class Algorithm : uint8_t { Tree, Ring, Hierarchical };
+
+// Picks and runs the schedule for each call of one group. The choice depends on the call alone.
+class Schedule {
+ public:
+  // `nodeOfRank` has an entry for every rank; only Hierarchical looks at the values.
+  Schedule(Algorithm algorithm, int rank, const std::vector<int>& nodeOfRank);
+
+  // `context` is in host memory.
+  void agree(Context& context, const Signature& signature) const;
+  void reduce(Context& context, const Payload& payload, const Reduction& reduction) const;
+
+  // Both, in a single round where the call is small.
+  void agreeAndReduce(Context& context, const Signature& signature,
+                      std::span<const Payload> payloads, const Reduction& reduction) const;
+
+ private:
+  const Plan& planFor(const Reduction& reduction) const;
+  bool goesWhole(const Payload& payload, const Reduction& reduction) const;
+
+  Algorithm algorithm_;
+  int size_;
+  Plan tree_;
+  Plan hierarchy_;
+};
+
+}  // namespace adasum

@@ -1,0 +1,107 @@
+#include "collectives/tree.h"
+
+#include <algorithm>
+
+#include "collectives/combine.h"
+#include "collectives/exchange.h"
+
+namespace adasum {
+namespace {
+
+// Brings the owners their slice of every input, and combines them there.
+void reduceStage(Context& context, const Stage& stage, const Payload& payload,
+                 const Reduction& reduction) {
+  const int rank = context.transport.rank();
+  const int64_t size = payload.size();
+  const int inputs = static_cast<int>(stage.inputs.size());
+  const Range held = rangeOf(stage.inputs[stage.own].holders, rank, size);
+  const Range slice = rangeOf(stage.owners, rank, size);
+  const std::vector<Segment> segments = payload.segments(slice);
+  Operands operands{payload.dtype(), inputs, stage.own, {}, segments};
+
+  Exchange exchange(context, payload);
+  std::vector<int> owners;
+  for (const Share& owner : stage.owners) {
+    exchange.send(owner.rank, held & owner.of(size));
+    owners.push_back(owner.rank);
+  }
+  const int64_t rowBytes = payload.bytes(roundUp(slice.size(), kSliceAlignment));
+  std::byte* row = context.inbox.reserve((inputs - 1) * rowBytes);
+  for (int i = 0; i < inputs; ++i) {
+    for (const Share& holder : stage.inputs[i].holders) {
+      const Range part = slice & holder.of(size);
+      if (i == stage.own) {
+        exchange.receive(holder.rank, part);
+      } else if (!part.empty()) {
+        exchange.receiveAside(holder.rank, part, row + payload.bytes(part.begin - slice.begin));
+      }
+    }
+    if (i != stage.own) {
+      operands.others[i] = row;
+      row += rowBytes;
+    }
+  }
+  exchange.run();
+
+  if (inputs > 1) {
+    combine(context, operands, combinationOf(reduction, stage), owners);
+  }
+}
+
+// Returns the result from the owners to the holders of every input.
+void spreadStage(Context& context, const Stage& stage, const Payload& payload) {
+  const int rank = context.transport.rank();
+  const int64_t size = payload.size();
+  const Range held = rangeOf(stage.inputs[stage.own].holders, rank, size);
+  const Range slice = rangeOf(stage.owners, rank, size);
+
+  Exchange exchange(context, payload);
+  for (const Partial& input : stage.inputs) {
+    for (const Share& holder : input.holders) {
+      exchange.send(holder.rank, slice & holder.of(size));
+    }
+  }
+  for (const Share& owner : stage.owners) {
+    exchange.receive(owner.rank, held & owner.of(size));
+  }
+  exchange.run();
+}
+
+}  // namespace
+
+void reduceBySlices(Context& context, const Plan& plan, const Payload& payload,
+                    const Reduction& reduction) {
+  for (const Stage& stage : plan) {
+    reduceStage(context, stage, payload, reduction);
+  }
+  std::for_each(plan.rbegin(), plan.rend(),
+                [&](const Stage& stage) { spreadStage(context, stage, payload); });
+}
+
+Arrivals gatherWhole(Context& context, const Payload& payload) {
+  const int ranks = context.transport.size();
+  const Range whole{0, payload.size()};
+  const int64_t rowBytes = payload.bytes(roundUp(whole.size(), kSliceAlignment));
+  std::byte* row = context.inbox.reserve((ranks - 1) * rowBytes);
+  Arrivals arrivals{};
+  Exchange exchange(context, payload);
+  for (int peer = 0; peer < ranks; ++peer) {
+    if (peer != context.transport.rank()) {
+      exchange.send(peer, whole);
+      exchange.receiveAside(peer, whole, row);
+      arrivals[peer] = row;
+      row += rowBytes;
+    }
+  }
+  exchange.run();
+  return arrivals;
+}
+
+void reduceWhole(Context& context, const Stage& stage, const Payload& payload,
+                 const Reduction& reduction, const Arrivals& arrivals) {
+  const Operands operands{payload.dtype(), static_cast<int>(stage.inputs.size()), stage.own,
+                          arrivals, payload.layers()};
+  combine(context, operands, combinationOf(reduction, stage));
+}
+
+}  // namespace adasum

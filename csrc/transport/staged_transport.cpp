@@ -1,0 +1,38 @@
+#include "transport/staged_transport.h"
+
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include "transport/c10d_transport.h"
+
+namespace adasum {
+
+at::TensorOptions hostOptionsFor(c10::Device device) {
+  return at::device(at::kCPU).pinned_memory(device.is_cuda());
+}
+
+StagedTransport::StagedTransport(Transport& host, c10::Device device)
+    : Transport(host.rank(), host.size()), host_(host), device_(device) {}
+
+void StagedTransport::exchange(Messages sends, Messages receives) {
+  // Torch caches pinned memory, and reuses it only after the copies that are queued on it.
+  std::vector<at::Tensor> buffers;
+  const auto stage = [&](const Message& message) {
+    buffers.push_back(at::empty({message.bytes}, hostOptionsFor(device_).dtype(at::kByte)));
+    return Message{message.peer, static_cast<std::byte*>(buffers.back().data_ptr()), message.bytes};
+  };
+  std::vector<Message> hostReceives;
+  std::ranges::transform(receives, std::back_inserter(hostReceives), stage);
+  std::vector<Message> hostSends;
+  for (const Message& message : sends) {
+    hostSends.push_back(stage(message));
+    buffers.back().copy_(bytesAt(message.data, message.bytes, device_), /*non_blocking=*/true);
+  }
+  c10::impl::VirtualGuardImpl(device_.type()).getStream(device_).synchronize();
+
+  host_.exchange(hostSends, hostReceives);
+  for (size_t i = 0; i < receives.size(); ++i) {
+    bytesAt(receives[i].data, receives[i].bytes, device_).copy_(buffers[i], /*non_blocking=*/true);
+  }
+}
+
+}  // namespace adasum
