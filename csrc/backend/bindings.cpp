@@ -1,0 +1,112 @@
+// torch_adasum._C, which is private to the Python package.
+#include <pybind11/chrono.h>
+#include <pybind11/functional.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "backend/backend.h"
+#include "backend/batch_work.h"
+#include "backend/kernel_probe.h"
+
+namespace adasum {
+namespace {
+
+namespace py = pybind11;
+using namespace pybind11::literals;
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+std::atomic<unsigned long> mainThread = 0;
+
+void handleSignals() {
+  // Python runs handlers on the main thread only.
+  if (PyThread_get_thread_ident() == mainThread) {
+    const py::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) {
+      throw py::error_already_set();
+    }
+  }
+}
+
+// Torch's own binding of exception() cannot return one to Python.
+py::object exceptionOf(const c10d::Work& work) {
+  std::exception_ptr error;
+  {
+    const py::gil_scoped_release released;
+    error = work.exception();
+  }
+  if (!error) {
+    return py::none();
+  }
+  torch::translate_exception_to_python(error);
+  return py::error_already_set().value();
+}
+
+template <class T>
+void bindWork(py::module_& module, const char* name) {
+  py::class_<T, c10d::Work, c10::intrusive_ptr<T>>(module, name).def("exception", &exceptionOf);
+}
+
+void bindBackend(py::module_& module) {
+  py::enum_<Algorithm>(module, "Algorithm")
+      .value("tree", Algorithm::Tree)
+      .value("ring", Algorithm::Ring)
+      .value("hierarchical", Algorithm::Hierarchical);
+
+  py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
+      .def(
+          py::init([](c10::intrusive_ptr<c10d::Store> store, std::chrono::milliseconds timeout,
+                      Algorithm algorithm, std::vector<int> nodeOfRank, bool blockingWait,
+                      BackendPtr gloo, std::function<BackendPtr()> makeNccl, Backend::Split split) {
+            return c10::make_intrusive<Backend>(
+                Backend::Setup{.store = std::move(store),
+                               .timeout = timeout,
+                               .settings = {algorithm, std::move(nodeOfRank), blockingWait},
+                               .gloo = std::move(gloo),
+                               .accelerator = cudaAccelerator(),
+                               .makeNccl = std::move(makeNccl),
+                               .split = std::move(split)});
+          }),
+          py::kw_only(), "store"_a, "timeout"_a, "algorithm"_a, "node_of_rank"_a, "blocking_wait"_a,
+          "gloo"_a, "make_nccl"_a, "split"_a)
+      .def(
+          "grouped_all_reduce",
+          [](Backend& self, Tensors tensors, const c10d::ReduceOp& op, double prescale,
+             double postscale) {
+            return self.groupedAllReduce(std::move(tensors), op, prescale, postscale);
+          },
+          WithoutGil())
+      // Torch calls this on ranks outside a new group. Subgroups connect by themselves.
+      .def("perform_nocolor_split", [](Backend&, const py::object&) {})
+      .def("scratch_bytes", &Backend::scratchBytes, WithoutGil())
+      .def("close", &Backend::close, WithoutGil())
+      .def_property_readonly("closed", &Backend::closed)
+      .def_property_readonly("options", &Backend::getBackendOptions);
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, module) {
+  py::module_::import("torch.distributed");
+  mainThread =
+      py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>();
+  setInterruptCheck(handleSignals);
+  py::register_local_exception_translator([](std::exception_ptr error) {
+    try {
+      std::rethrow_exception(std::move(error));
+    } catch (const c10::Error&) {
+      torch::translate_exception_to_python(std::current_exception());
+    }
+  });
+
+  bindWork<Work>(module, "Work");
+  bindWork<BatchWork>(module, "BatchWork");
+  bindBackend(module);
+  module.def("instruction_set", [] { return supportedLoops().front()->name; });
+
+  py::class_<KernelProbe>(module, "KernelProbe")
+      .def(py::init<Tensors, const std::vector<int64_t>&>(), "inputs"_a, "layers"_a)
+      .def("dot_products", &KernelProbe::dotProducts)
+      .def("weighted_sum", &KernelProbe::weightedSum);
+}
+
+}  // namespace adasum

@@ -1,0 +1,88 @@
+#include "backend/device_collectives.h"
+
+#include <c10/core/DeviceGuard.h>
+
+namespace adasum {
+
+DeviceCollectives::DeviceCollectives(std::shared_ptr<Ledger> ledger, Accelerator accelerator,
+                                     std::function<BackendPtr()> makeNccl)
+    : ledger_(std::move(ledger)),
+      accelerator_(std::move(accelerator)),
+      makeNccl_(std::move(makeNccl)) {}
+
+BackendPtr DeviceCollectives::start(c10::Device device) {
+  if (device.is_cpu()) {
+    return {};
+  }
+  TORCH_CHECK_VALUE(device.type() == accelerator_.type,
+                    "adasum: only CPU and CUDA tensors are supported, but got one on ", device);
+  TORCH_CHECK(
+      accelerator_.makeKernels,
+      "adasum: this build of torch-adasum has no CUDA support, but got a tensor on ", device,
+      ". Install the CUDA toolkit, put nvcc on PATH or set CUDA_HOME, and run in its source "
+      "folder: pip install --force-reinstall --no-deps --no-cache-dir .");
+  const std::scoped_lock starting(starting_);
+  ledger_->throwIfBroken();
+  if (makeNccl_ && !nccl()) {
+    BackendPtr started = makeNccl_();
+    started->setTimeout(ledger_->timeout());
+    const std::scoped_lock lock(mutex_);
+    nccl_ = std::move(started);
+  }
+  return nccl();
+}
+
+BackendPtr DeviceCollectives::nccl() const {
+  const std::scoped_lock lock(mutex_);
+  return nccl_;
+}
+
+void DeviceCollectives::shutdown() {
+  BackendPtr nccl;
+  {
+    const std::scoped_lock lock(starting_, mutex_);
+    nccl = std::move(nccl_);
+  }
+  if (nccl) {
+    nccl->shutdown();
+  }
+}
+
+WorkPtr DeviceCollectives::run(const Call& call, const Tensors& inputs, const Tensors& outputs,
+                               bool grouped, const std::function<WorkPtr()>& issue) {
+  if (!grouped) {
+    return follow(call, inputs, outputs, issue());
+  }
+  if (!group_) {
+    nccl()->startCoalescing();
+    group_ = Group{call, {}, {}};
+  } else if (call.collective()) {
+    group_->call = call;
+  }
+  issue();
+  std::ranges::copy(inputs, std::back_inserter(group_->inputs));
+  std::ranges::copy(outputs, std::back_inserter(group_->outputs));
+  return {};
+}
+
+WorkPtr DeviceCollectives::endGroup() {
+  const std::optional<Group> group = std::exchange(group_, std::nullopt);
+  return group ? follow(group->call, group->inputs, group->outputs, nccl()->endCoalescing())
+               : WorkPtr();
+}
+
+// NCCL returns no Work for a call that it ran on the current stream.
+WorkPtr DeviceCollectives::follow(const Call& call, const Tensors& inputs, const Tensors& outputs,
+                                  const WorkPtr& native) {
+  const c10::DeviceGuard guard(call.device);
+  if (accelerator_.capturing()) {
+    return native;  // events inside a graph cannot be asked about
+  }
+  const OperationPtr operation = ledger_->open(call, std::make_unique<Fence>(call.device, nccl()));
+  auto work = c10::make_intrusive<Work>(ledger_, operation, inputs, outputs);
+  work->publishOnStream(native);
+  operation->finish();
+  return work;
+}
+
+}  // namespace adasum

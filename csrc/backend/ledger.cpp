@@ -1,0 +1,97 @@
+#include "backend/ledger.h"
+
+#include "backend/roll_call.h"
+
+namespace adasum {
+
+uint64_t Ledger::sequence() const {
+  const std::scoped_lock lock(mutex_);
+  return sequence_;
+}
+
+OperationPtr Ledger::open(const Call& call, std::unique_ptr<Fence> fence) {
+  std::unique_lock lock(mutex_);
+  sequence_ += call.collective() ? 1 : 0;
+  auto operation = std::make_shared<Operation>(call, sequence_, std::move(fence));
+  if (operation->onStream() && !whyBroken_.empty()) {
+    operation->finish(backendError(operation->title() + " failed: " + whyBroken_));
+  }
+  pending_.push_back(operation);
+  const bool sweep = pending_.size() > sweepAt_;
+  lock.unlock();
+  if (sweep) {
+    pending();
+  }
+  return operation;
+}
+
+std::vector<OperationPtr> Ledger::pending() {
+  std::vector<OperationPtr> all;  // outlives the lock: a fence may hold tensors, which take the GIL
+  const std::scoped_lock lock(mutex_);
+  all.swap(pending_);
+  std::ranges::copy_if(all, std::back_inserter(pending_),
+                       [](const OperationPtr& operation) { return !operation->done(); });
+  // Keeps the cost of a call constant however many are in flight.
+  sweepAt_ = 2 * pending_.size();
+  return pending_;
+}
+
+bool Ledger::broken() const {
+  const std::scoped_lock lock(mutex_);
+  return !whyBroken_.empty();
+}
+
+void Ledger::throwIfBroken() const {
+  const std::scoped_lock lock(mutex_);
+  if (!whyBroken_.empty()) {
+    std::rethrow_exception(backendError("this group can no longer be used: " + whyBroken_));
+  }
+}
+
+bool Ledger::markBroken(const std::string& reason) {
+  const std::scoped_lock lock(mutex_);
+  const bool first = whyBroken_.empty();
+  if (first) {
+    whyBroken_ = reason;
+  }
+  return first;
+}
+
+void Ledger::failStreamsAndDisconnect(const std::string& reason) {
+  // Operations on the host fail by themselves, once nothing touches their tensors any more.
+  for (const OperationPtr& operation : pending()) {
+    if (operation->onStream()) {
+      operation->finish(backendError(operation->title() + " failed: " + reason));
+    }
+  }
+  setup_.disconnect();
+}
+
+std::exception_ptr Ledger::fail(const Operation& operation, const std::string& cause) {
+  const std::scoped_lock failing(failing_);
+  const std::string failed = operation.title() + " failed";
+  if (markBroken(failed + ": " + cause)) {
+    failStreamsAndDisconnect(cause);
+    const std::string who = callRoll(setup_.store, setup_.rank, setup_.size, operation);
+    const std::scoped_lock lock(mutex_);
+    whyBroken_ = failed + ". " + who + "Cause: " + cause;
+  }
+  const std::scoped_lock lock(mutex_);
+  return backendError(whyBroken_.starts_with(failed) ? whyBroken_ : failed + ": " + whyBroken_);
+}
+
+void Ledger::abort(const std::string& reason) {
+  const std::scoped_lock failing(failing_);
+  if (markBroken(reason)) {
+    failStreamsAndDisconnect(reason);
+  }
+}
+
+void Ledger::close() {
+  const std::scoped_lock failing(failing_);
+  markBroken("it was destroyed");
+  setup_.store.reset();
+  setup_.disconnect = nullptr;
+}
+
+}  // namespace adasum

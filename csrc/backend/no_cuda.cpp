@@ -1,0 +1,9 @@
+#include "backend/accelerator.h"
+
+namespace adasum {
+
+Accelerator cudaAccelerator() {
+  return {};
+}
+
+}  // namespace adasum

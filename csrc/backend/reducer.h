@@ -1,0 +1,52 @@
+#pragma once
+
+#include <map>
+
+#include "backend/accelerator.h"
+#include "backend/request.h"
+#include "backend/settings.h"
+#include "backend/thread_pool.h"
+#include "backend/work.h"
+#include "kernels/cpu/cpu_device.h"
+
+namespace adasum {
+
+// Runs a group's Adasum and grouped calls, in the order that they were made. Whatever blocks on the
+// host runs on one progress thread; whatever only queues work on a stream runs on the caller's.
+class Reducer {
+ public:
+  Reducer(std::shared_ptr<Ledger> ledger, std::unique_ptr<Transport> transport,
+          const Settings& settings, Accelerator accelerator);
+  ~Reducer();
+
+  // `nccl` is null where the host's transport carries the payload.
+  WorkPtr submit(const Call& call, Request request, std::chrono::milliseconds timeout,
+                 const BackendPtr& nccl);
+
+  ThreadPool& progress() { return progress_; }
+  // Not while calls are in flight.
+  int64_t scratchBytes() const { return host_.scratchBytes(); }
+
+ private:
+  struct Lane;
+
+  Lane& laneFor(c10::Device device, const BackendPtr& nccl);
+  WorkPtr onHost(const Call& call, Request request, std::chrono::milliseconds timeout);
+  WorkPtr staged(const Call& call, Request request, std::chrono::milliseconds timeout);
+  WorkPtr onStream(const Call& call, const Request& request, std::chrono::milliseconds timeout,
+                   const BackendPtr& nccl);
+  void enqueue(const Request& request, Lane& lane);
+  void runInBackground(const c10::intrusive_ptr<Work>& work, std::chrono::milliseconds timeout,
+                       std::function<void()> task);
+
+  std::shared_ptr<Ledger> ledger_;
+  std::unique_ptr<Transport> transport_;
+  Schedule schedule_;
+  Accelerator accelerator_;
+  CpuDevice cpu_;
+  Context host_;
+  std::map<c10::DeviceIndex, std::unique_ptr<Lane>> lanes_;
+  ThreadPool progress_{"adasum-progress", 1};  // last, so that it is joined first
+};
+
+}  // namespace adasum

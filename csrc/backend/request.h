@@ -1,0 +1,35 @@
+#pragma once
+
+#include "backend/compat.h"
+#include "collectives/agreement.h"
+
+namespace adasum {
+
+// An Adasum or grouped allreduce, checked and ready for a schedule.
+class Request {
+ public:
+  // Throws if the call cannot be served, with nothing changed.
+  Request(Tensors tensors, const c10d::ReduceOp& op, double prescale, double postscale);
+
+  const Tensors& tensors() const { return tensors_; }
+  const Reduction& reduction() const { return reduction_; }
+  c10::Device device() const { return tensors_[0].device(); }
+
+  Signature signature(uint64_t sequence) const;
+
+  // Hands `reduce` one payload for each dtype, in order of first appearance. If any tensor is
+  // strided, these are copies, which are written back only if `reduce` returns.
+  void run(Context& context, const std::function<void(std::span<const Payload>)>& reduce) const;
+
+ private:
+  Tensors tensors_;
+  Reduction reduction_;
+};
+
+// A complex tensor counts as a real one of twice the length.
+std::optional<DType> dtypeOf(const at::Tensor& tensor);
+
+// Whether a Request can serve this call, or else only torch's own backends can.
+bool isGroupable(const Tensors& tensors, const c10d::ReduceOp& op);
+
+}  // namespace adasum

@@ -1,0 +1,255 @@
+// Which part of the backend serves each call.
+#include "backend/backend.h"
+#include "backend/batch_work.h"
+#include "transport/c10d_transport.h"
+
+namespace adasum {
+namespace {
+
+using c10d::OpType;
+
+Tensors flatten(const TensorLists& lists) {
+  Tensors tensors;
+  for (const Tensors& list : lists) {
+    tensors.insert(tensors.end(), list.begin(), list.end());
+  }
+  return tensors;
+}
+
+void refuseAdasum(const c10d::ReduceOp& op, const char* call) {
+  TORCH_CHECK_VALUE(op.op_ != kAdasumOp, "adasum: ", call,
+                    " cannot take op=ADASUM; all_reduce and grouped_all_reduce can");
+}
+
+}  // namespace
+
+WorkPtr Backend::issue(const std::function<WorkPtr()>& call) {
+  const std::scoped_lock lock(issuing_);
+  try {
+    ledger_->throwIfBroken();
+    TORCH_CHECK_WITH(DistBackendError, !closed_, "adasum: this group is being destroyed");
+    WorkPtr work = call();
+    if (batch_ && work) {
+      batch_->push_back(work);
+    }
+    return work;
+  } catch (...) {
+    // The coalescing manager does not end a batch that raised, and NCCL would queue up for ever.
+    batch_.reset();
+    device_.endGroup();
+    throw;
+  }
+}
+
+void Backend::flushNcclGroup() {
+  if (const WorkPtr work = device_.endGroup(); work && batch_) {
+    batch_->push_back(work);
+  }
+}
+
+void Backend::startCoalescing() {
+  issue([&] {
+    flushNcclGroup();
+    batch_.emplace();
+    return WorkPtr();
+  });
+}
+
+WorkPtr Backend::endCoalescing() {
+  const std::scoped_lock lock(issuing_);
+  flushNcclGroup();
+  auto parts = std::exchange(batch_, std::nullopt).value_or(std::vector<WorkPtr>{});
+  return parts.size() == 1 ? parts[0] : WorkPtr(c10::make_intrusive<BatchWork>(std::move(parts)));
+}
+
+WorkPtr Backend::groupedAllReduce(Tensors tensors, const c10d::ReduceOp& op, double prescale,
+                                  double postscale, std::chrono::milliseconds timeout) {
+  if (tensors.empty()) {
+    auto operation = std::make_shared<Operation>(Call{OpType::ALLREDUCE, "all_reduce"}, 0, nullptr);
+    auto work = c10::make_intrusive<Work>(ledger_, std::move(operation), tensors, tensors);
+    work->complete();
+    return work;
+  }
+  std::shared_ptr<Reducer> reducer;
+  WorkPtr work = issue([&] {
+    Request request(std::move(tensors), op, prescale, postscale);
+    const Call call{OpType::ALLREDUCE, op.op_ == kAdasumOp ? "adasum" : "grouped_all_reduce",
+                    request.device()};
+    const BackendPtr nccl = device_.start(call.device);
+    flushNcclGroup();  // kernels cannot run between the messages of an open group
+    reducer = reducer_;
+    return reducer->submit(call, std::move(request),
+                           timeout == c10d::kUnsetTimeout ? ledger_->timeout() : timeout, nccl);
+  });
+  // A future's callback may call this and then wait, on the very thread that would do the work.
+  reducer->progress().helpIfInside();
+  return work;
+}
+
+WorkPtr Backend::delegate(Call call, const Tensors& inputs, const Tensors& outputs,
+                          const std::function<WorkPtr(c10d::Backend&)>& make) {
+  return issue([&] {
+    const Tensors& tensors = inputs.empty() ? outputs : inputs;
+    TORCH_CHECK_VALUE(!tensors.empty(), "adasum: ", call.name, " got no tensors");
+    call.device = tensors[0].device();
+    const BackendPtr nccl = device_.start(call.device);
+    // NCCL has no sparse tensors.
+    if (!nccl || tensors[0].is_sparse()) {
+      return make(*host_);
+    }
+    return device_.run(call, inputs, outputs, batch_.has_value(), [&] { return make(*nccl); });
+  });
+}
+
+WorkPtr Backend::delegateMessage(const Call& call, const Tensors& tensors, int tag,
+                                 const std::function<WorkPtr(c10d::Backend&)>& make) {
+  TORCH_CHECK_VALUE(tag < kReservedTag || tag > kReservedTag + kReservedTags,
+                    "adasum: the tags from ", kReservedTag, " to ", kReservedTag + kReservedTags,
+                    " are reserved");
+  return delegate(call, tensors, tensors, make);
+}
+
+WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
+  if (options.reduceOp.op_ == kAdasumOp) {
+    TORCH_CHECK_VALUE(tensors.size() == 1, "adasum: all_reduce takes one tensor; for several, use ",
+                      "torch_adasum.grouped_all_reduce");
+    return groupedAllReduce(tensors, options.reduceOp, 1, 1, options.timeout);
+  }
+  return delegate({OpType::ALLREDUCE, "all_reduce"}, tensors, tensors,
+                  [&](c10d::Backend& to) { return to.allreduce(tensors, options); });
+}
+
+WorkPtr Backend::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) {
+  return allreduce(tensors, options);
+}
+
+WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
+                                     const c10d::AllreduceCoalescedOptions& options) {
+  if (isGroupable(tensors, options.reduceOp)) {
+    return groupedAllReduce(tensors, options.reduceOp, 1, 1, options.timeout);
+  }
+  return delegate({OpType::ALLREDUCE_COALESCED, "all_reduce"}, tensors, tensors,
+                  [&](c10d::Backend& to) { return to.allreduce_coalesced(tensors, options); });
+}
+
+WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
+  return delegate({OpType::BROADCAST, "broadcast"}, tensors, tensors,
+                  [&](c10d::Backend& to) { return to.broadcast(tensors, options); });
+}
+
+WorkPtr Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
+  refuseAdasum(options.reduceOp, "reduce");
+  return delegate({OpType::REDUCE, "reduce"}, tensors, tensors,
+                  [&](c10d::Backend& to) { return to.reduce(tensors, options); });
+}
+
+WorkPtr Backend::allgather(TensorLists& outputs, Tensors& inputs,
+                           const c10d::AllgatherOptions& options) {
+  return delegate({OpType::ALLGATHER, "all_gather"}, inputs, flatten(outputs),
+                  [&](c10d::Backend& to) { return to.allgather(outputs, inputs, options); });
+}
+
+WorkPtr Backend::_allgather_base(at::Tensor& output, at::Tensor& input,
+                                 const c10d::AllgatherOptions& options) {
+  return delegate({OpType::_ALLGATHER_BASE, "all_gather"}, {input}, {output},
+                  [&](c10d::Backend& to) { return to._allgather_base(output, input, options); });
+}
+
+WorkPtr Backend::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
+                                     const c10d::AllgatherOptions& options) {
+  // NCCL lacks this call, so device tensors go through the host.
+  return issue([&] { return host_->allgather_coalesced(outputs, inputs, options); });
+}
+
+WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                                 const c10d::AllgatherOptions& options) {
+  return delegate({OpType::COALESCED, "all_gather"}, inputs, outputs, [&](c10d::Backend& to) {
+    return to.allgather_into_tensor_coalesced(outputs, inputs, options);
+  });
+}
+
+WorkPtr Backend::gather(TensorLists& outputs, Tensors& inputs, const c10d::GatherOptions& options) {
+  return delegate({OpType::GATHER, "gather"}, inputs, flatten(outputs),
+                  [&](c10d::Backend& to) { return to.gather(outputs, inputs, options); });
+}
+
+#if ADASUM_HAS_GATHER_INTO_TENSOR
+WorkPtr Backend::gather_into_tensor(at::Tensor& output, at::Tensor& input,
+                                    const c10d::GatherOptions& options) {
+  return delegate({OpType::GATHER, "gather"}, {input},
+                  rank_ == options.rootRank ? Tensors{output} : Tensors{},
+                  [&](c10d::Backend& to) { return to.gather_into_tensor(output, input, options); });
+}
+#endif
+
+WorkPtr Backend::scatter(Tensors& outputs, TensorLists& inputs,
+                         const c10d::ScatterOptions& options) {
+  return delegate({OpType::SCATTER, "scatter"}, flatten(inputs), outputs,
+                  [&](c10d::Backend& to) { return to.scatter(outputs, inputs, options); });
+}
+
+WorkPtr Backend::reduce_scatter(Tensors& outputs, TensorLists& inputs,
+                                const c10d::ReduceScatterOptions& options) {
+  refuseAdasum(options.reduceOp, "reduce_scatter");
+  return delegate({OpType::REDUCE_SCATTER, "reduce_scatter"}, flatten(inputs), outputs,
+                  [&](c10d::Backend& to) { return to.reduce_scatter(outputs, inputs, options); });
+}
+
+WorkPtr Backend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                                      const c10d::ReduceScatterOptions& options) {
+  refuseAdasum(options.reduceOp, "reduce_scatter");
+  return delegate(
+      {OpType::_REDUCE_SCATTER_BASE, "reduce_scatter"}, {input}, {output},
+      [&](c10d::Backend& to) { return to._reduce_scatter_base(output, input, options); });
+}
+
+WorkPtr Backend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                                 const c10d::ReduceScatterOptions& options) {
+  refuseAdasum(options.reduceOp, "reduce_scatter");
+  return delegate({OpType::COALESCED, "reduce_scatter"}, inputs, outputs, [&](c10d::Backend& to) {
+    return to.reduce_scatter_tensor_coalesced(outputs, inputs, options);
+  });
+}
+
+WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input,
+                               std::vector<int64_t>& outputSplits,
+                               std::vector<int64_t>& inputSplits,
+                               const c10d::AllToAllOptions& options) {
+  return delegate({OpType::ALLTOALL_BASE, "all_to_all"}, {input}, {output}, [&](c10d::Backend& to) {
+    return to.alltoall_base(output, input, outputSplits, inputSplits, options);
+  });
+}
+
+WorkPtr Backend::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& options) {
+  return delegate({OpType::ALLTOALL, "all_to_all"}, inputs, outputs,
+                  [&](c10d::Backend& to) { return to.alltoall(outputs, inputs, options); });
+}
+
+WorkPtr Backend::send(Tensors& tensors, int peer, int tag) {
+  return delegateMessage({OpType::SEND, "send", at::kCPU, peer}, tensors, tag,
+                         [&](c10d::Backend& to) { return to.send(tensors, peer, tag); });
+}
+
+WorkPtr Backend::recv(Tensors& tensors, int peer, int tag) {
+  return delegateMessage({OpType::RECV, "recv", at::kCPU, peer}, tensors, tag,
+                         [&](c10d::Backend& to) { return to.recv(tensors, peer, tag); });
+}
+
+WorkPtr Backend::recvAnysource(Tensors& tensors, int tag) {
+  return delegateMessage({OpType::RECVANYSOURCE, "recv"}, tensors, tag,
+                         [&](c10d::Backend& to) { return to.recvAnysource(tensors, tag); });
+}
+
+WorkPtr Backend::barrier(const c10d::BarrierOptions& options) {
+  return issue([&] { return host_->barrier(options); });
+}
+
+void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool waitAllRanks) {
+  waitForPendingWorks();
+  issue([&] {
+    gloo_->monitoredBarrier(options, waitAllRanks);
+    return WorkPtr();
+  });
+}
+
+}  // namespace adasum

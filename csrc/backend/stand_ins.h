@@ -1,0 +1,38 @@
+#pragma once
+
+#include "backend/compat.h"
+
+namespace adasum {
+
+// The tensors of one call as Gloo needs them: contiguous and on the host. Those that already are
+// stand for themselves. Making any other blocks until the current stream has produced it.
+class StandIns {
+ public:
+  enum Use : uint8_t { kRead = 1, kWrite = 2, kUpdate = kRead | kWrite };
+
+  at::Tensor of(const at::Tensor& tensor, Use use);
+  Tensors of(const Tensors& tensors, Use use);
+  TensorLists of(const TensorLists& lists, Use use);
+
+  // Adds a step to run when the data has arrived, before the stand-ins are written back.
+  void then(std::function<void()> step) { steps_.push_back(std::move(step)); }
+  void writeBack() const;
+
+  const Tensors& inputs() const { return inputs_; }
+  const Tensors& outputs() const { return outputs_; }
+  c10::Device device() const { return device_; }
+
+ private:
+  Tensors inputs_;
+  Tensors outputs_;
+  Tensors written_;  // the stand-in of each output
+  std::vector<std::function<void()>> steps_;
+  c10::Device device_ = at::kCPU;
+};
+
+// The same memory in a dtype that Gloo will move.
+at::Tensor movable(const at::Tensor& tensor);
+Tensors movable(Tensors tensors);
+TensorLists movable(TensorLists lists);
+
+}  // namespace adasum
