@@ -1,0 +1,114 @@
+# Driven by setup.py, which finds torch and nvcc. ADASUM_TORCH_DIR may be left out to build only
+# what needs no torch: the kernels, the schedules and their tests.
+cmake_minimum_required(VERSION 3.25)
+project(torch_adasum LANGUAGES CXX)
+
+set(ADASUM_TORCH_DIR "" CACHE PATH "The torch package to build against")
+set(ADASUM_PYTHON_INCLUDE "" CACHE PATH "The folder of Python.h")
+set(ADASUM_MODULE_SUFFIX ".so" CACHE STRING "Python's suffix for extension modules")
+set(ADASUM_CUDA_TARGETS "" CACHE STRING "nvcc's -gencode flags; empty builds no CUDA")
+option(ADASUM_TESTS "Add the C++ tests, which need Catch2" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+find_package(Threads REQUIRED)
+
+find_program(CCACHE ccache)
+if(CCACHE)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CCACHE})
+endif()
+
+include_directories(csrc)
+# Fused multiply-adds would make the bits depend on the processor.
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-ffp-contract=off>")
+# GCC 12 sees overlapping copies in std::string that are not there.
+add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-restrict>)
+
+add_library(adasum_core STATIC
+  csrc/collectives/agreement.cpp
+  csrc/collectives/combine.cpp
+  csrc/collectives/exchange.cpp
+  csrc/collectives/payload.cpp
+  csrc/collectives/plan.cpp
+  csrc/collectives/ring.cpp
+  csrc/collectives/schedule.cpp
+  csrc/collectives/summary.cpp
+  csrc/collectives/tree.cpp
+  csrc/kernels/cpu/cpu_device.cpp
+  csrc/kernels/cpu/dispatch.cpp)
+target_link_libraries(adasum_core PUBLIC Threads::Threads)
+set_target_properties(adasum_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+
+function(add_loops name symbol)
+  add_library(loops_${name} OBJECT csrc/kernels/cpu/loops.cpp)
+  target_compile_definitions(loops_${name} PRIVATE ADASUM_LOOPS=${symbol} ADASUM_LOOPS_NAME="${name}")
+  target_compile_options(loops_${name} PRIVATE ${ARGN})
+  target_sources(adasum_core PRIVATE $<TARGET_OBJECTS:loops_${name}>)
+endfunction()
+
+add_loops(portable kPortableLoops)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_loops(avx2 kAvx2Loops -mavx2 -mfma -mf16c)
+  # GCC 12 warns about its own AVX-512 headers.
+  add_loops(avx512 kAvx512Loops -mavx512f -mfma -mf16c $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+endif()
+
+if(ADASUM_TORCH_DIR)
+  # find_package(Torch) would insist on a CUDA toolkit wherever torch is a CUDA build.
+  add_library(torch INTERFACE)
+  target_include_directories(torch SYSTEM INTERFACE
+    ${ADASUM_TORCH_DIR}/include ${ADASUM_TORCH_DIR}/include/torch/csrc/api/include)
+  target_link_directories(torch INTERFACE ${ADASUM_TORCH_DIR}/lib)
+  target_link_libraries(torch INTERFACE -ltorch_cpu -lc10)
+
+  add_library(adasum_backend STATIC
+    csrc/backend/backend.cpp
+    csrc/backend/batch_work.cpp
+    csrc/backend/device_collectives.cpp
+    csrc/backend/fence.cpp
+    csrc/backend/host_collectives.cpp
+    csrc/backend/host_progress.cpp
+    csrc/backend/ledger.cpp
+    csrc/backend/operation.cpp
+    csrc/backend/overlap.cpp
+    csrc/backend/reducer.cpp
+    csrc/backend/request.cpp
+    csrc/backend/roll_call.cpp
+    csrc/backend/routing.cpp
+    csrc/backend/stand_ins.cpp
+    csrc/backend/thread_pool.cpp
+    csrc/backend/work.cpp
+    csrc/transport/c10d_transport.cpp
+    csrc/transport/staged_transport.cpp)
+  target_link_libraries(adasum_backend PUBLIC adasum_core torch)
+
+  add_library(_C MODULE csrc/backend/bindings.cpp csrc/backend/kernel_probe.cpp)
+  target_include_directories(_C SYSTEM PRIVATE ${ADASUM_PYTHON_INCLUDE})
+  target_link_libraries(_C PRIVATE adasum_backend -ltorch_python)
+  set_target_properties(_C PROPERTIES PREFIX "" SUFFIX ${ADASUM_MODULE_SUFFIX})
+  # Torch's headers take far longer to compile than the files that include them.
+  set_target_properties(adasum_backend _C PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 9)
+  install(TARGETS _C LIBRARY DESTINATION .)
+
+  if(ADASUM_CUDA_TARGETS)
+    set(CMAKE_CUDA_ARCHITECTURES OFF)
+    set(CMAKE_CUDA_STANDARD 20)
+    enable_language(CUDA)
+    add_library(adasum_cuda STATIC csrc/kernels/cuda/cuda_device.cu)
+    target_compile_options(adasum_cuda PRIVATE --fmad=false --threads=0 ${ADASUM_CUDA_TARGETS})
+    target_sources(_C PRIVATE csrc/backend/cuda.cpp)
+    target_include_directories(_C SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+    target_link_libraries(_C PRIVATE adasum_cuda -lc10_cuda)
+  else()
+    target_sources(_C PRIVATE csrc/backend/no_cuda.cpp)
+  endif()
+endif()
+
+if(ADASUM_TESTS)
+  add_subdirectory(test/cpp EXCLUDE_FROM_ALL)
+endif()

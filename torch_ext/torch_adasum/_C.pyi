@@ -1,0 +1,44 @@
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from enum import Enum
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import Backend as _Backend
+
+class Algorithm(Enum):
+    tree = 0
+    ring = 1
+    hierarchical = 2
+
+class Backend(_Backend):
+    def __init__(
+        self,
+        *,
+        store: dist.Store,
+        timeout: timedelta,
+        algorithm: Algorithm,
+        node_of_rank: Sequence[int],
+        blocking_wait: bool,
+        gloo: _Backend,
+        make_nccl: Callable[[], _Backend] | None,
+        split: Callable[[dist.Store, list[int], str, timedelta], _Backend],
+    ) -> None: ...
+    def grouped_all_reduce(
+        self,
+        tensors: Sequence[torch.Tensor],
+        op: dist.ReduceOp | dist.ReduceOp.RedOpType,
+        prescale: float,
+        postscale: float,
+    ) -> dist.Work: ...
+    def scratch_bytes(self) -> int: ...
+    def close(self, patience: timedelta) -> None: ...
+    @property
+    def closed(self) -> bool: ...
+
+class KernelProbe:
+    def __init__(self, inputs: Sequence[torch.Tensor], layers: Sequence[int]) -> None: ...
+    def dot_products(self) -> None: ...
+    def weighted_sum(self) -> None: ...
+
+def instruction_set() -> str: ...

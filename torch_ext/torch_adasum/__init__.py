@@ -1,0 +1,10 @@
+"""Adasum for torch.distributed: `dist.init_process_group("adasum")`."""
+
+import _torch_adasum_plugin
+from torch_adasum._collectives import ADASUM, grouped_all_reduce
+from torch_adasum._hook import HookState, adasum_hook
+from torch_adasum._options import Options
+
+__all__ = ["ADASUM", "HookState", "Options", "adasum_hook", "grouped_all_reduce"]
+
+_torch_adasum_plugin.register()

@@ -1,0 +1,86 @@
+"""The ADASUM op and the grouped allreduce."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from torch_adasum._group import backend_of
+
+ReduceOp = dist.ReduceOp | dist.ReduceOp.RedOpType
+
+# C++ knows this value as ReduceOp::UNUSED. No stock backend accepts it.
+_UNUSED = dist.ReduceOp.RedOpType(9)
+
+
+class _Adasum(dist.ReduceOp):
+    """Torch's own ReduceOp trips an assertion when it is compared with this value."""
+
+    def __init__(self) -> None:
+        super().__init__(_UNUSED)
+
+    def __eq__(self, other: object) -> bool:
+        return bool(getattr(other, "op", None) == _UNUSED)
+
+    def __hash__(self) -> int:
+        return hash(_UNUSED)
+
+    def __repr__(self) -> str:
+        return "torch_adasum.ADASUM"
+
+    def __reduce__(self) -> str:
+        return "ADASUM"
+
+    def __copy__(self) -> "_Adasum":
+        return self
+
+    def __deepcopy__(self, memo: Any) -> "_Adasum":
+        return self
+
+
+ADASUM: dist.ReduceOp = _Adasum()
+
+
+def grouped_all_reduce(
+    tensors: Iterable[torch.Tensor],
+    op: ReduceOp = dist.ReduceOp.SUM,
+    group: dist.ProcessGroup | None = None,
+    async_op: bool = False,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> dist.Work | None:
+    """Reduces a list of tensors in place, as one request. For ADASUM, each tensor is one layer.
+
+    Shapes, strides and dtypes may be mixed, but all tensors must be on one device and must not
+    overlap. Every rank must pass the same shapes, dtypes, op and factors.
+
+    Args:
+        op: ADASUM, or ReduceOp's SUM, AVG, MIN, MAX or PRODUCT.
+        group: a group whose backend is "adasum"; the default group if None.
+        prescale_factor: multiplies each input.
+        postscale_factor: multiplies the result.
+
+    Returns:
+        One Work for the whole list if `async_op`, and otherwise None.
+    """
+    if torch.compiler.is_compiling():
+        eager: Any = torch.compiler.disable(grouped_all_reduce)
+        return eager(tensors, op, group, async_op, prescale_factor, postscale_factor)  # type: ignore[no-any-return]
+    if dist.distributed_c10d._rank_not_in_group(group):
+        dist.distributed_c10d._warn_not_in_group("grouped_all_reduce")
+        return None
+    if isinstance(tensors, torch.Tensor):
+        raise TypeError("adasum: grouped_all_reduce takes a list of tensors; pass [tensor]")
+    tensors = list(tensors)
+    for index, tensor in enumerate(tensors):
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"adasum: item {index} is {type(tensor).__name__}, not a tensor")
+    if not issubclass(type(op), ReduceOp):  # torch has redefined isinstance for this class
+        raise TypeError(f"adasum: op must be torch_adasum.ADASUM or a dist.ReduceOp, not {op!r}")
+
+    work = backend_of(group).grouped_all_reduce(tensors, op, prescale_factor, postscale_factor)
+    if async_op:
+        return work
+    work.wait()
+    return None

@@ -1,0 +1,88 @@
+"""A group's settings, from fields and environment variables."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+Parser = Callable[[str, object], Any]
+
+
+def _one_of(choices: Mapping[str, Any]) -> Parser:
+    def parse(setting: str, value: object) -> Any:
+        try:
+            return choices[str(value).strip().lower()]
+        except KeyError:
+            raise ValueError(
+                f"adasum: {setting} is {value!r}, but must be one of {', '.join(choices)}"
+            ) from None
+
+    return parse
+
+
+def _name(*names: str) -> Parser:
+    return _one_of({name: name for name in names})
+
+
+def _positive_integer(setting: str, value: object) -> int:
+    text = str(value).strip()
+    if not text.isdecimal() or int(text) < 1:
+        raise ValueError(f"adasum: {setting} is {value!r}, but must be a whole number from 1 up")
+    return int(text)
+
+
+_boolean = _one_of(
+    {
+        word: truth
+        for pair in (("1", "0"), ("true", "false"), ("on", "off"), ("yes", "no"))
+        for word, truth in zip(pair, (True, False), strict=True)
+    }
+)
+
+# Each setting's parser and default.
+_SETTINGS: dict[str, tuple[Parser, Any]] = {
+    "algorithm": (_name("tree", "ring", "hierarchical"), "tree"),
+    "transport": (_name("auto", "gloo", "nccl"), "auto"),
+    "ranks_per_node": (_positive_integer, None),
+    "blocking_wait": (_boolean, False),
+}
+
+
+def _parse(name: str, spelled: str, value: object) -> Any:
+    unset = value is None or not str(value).strip()
+    return None if unset else _SETTINGS[name][0](spelled, value)
+
+
+@dataclass(kw_only=True, slots=True)
+class Options:
+    """Settings for `pg_options=`. A field left at None is read from ADASUM_<FIELD>, if that is set.
+
+    Attributes:
+        algorithm: "tree" (the default), "ring" or "hierarchical".
+        transport: "auto" (the default: NCCL for CUDA tensors, Gloo for CPU tensors), "gloo" or
+            "nccl".
+        ranks_per_node: puts global rank r on node r // ranks_per_node. By default, nodes are
+            found by host name.
+        blocking_wait: makes `Work.wait()` block the CPU for CUDA tensors too. Off by default.
+    """
+
+    algorithm: str | None = None
+    transport: str | None = None
+    ranks_per_node: int | None = None
+    blocking_wait: bool | None = None
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            setattr(self, field.name, _parse(field.name, field.name, getattr(self, field.name)))
+
+
+def resolve(options: Options) -> Options:
+    """Fills in each unset field from its variable or its default."""
+    values = {}
+    for name, (_, default) in _SETTINGS.items():
+        variable = f"ADASUM_{name.upper()}"
+        value = getattr(options, name)
+        if value is None:
+            value = _parse(name, variable, os.environ.get(variable))
+        values[name] = default if value is None else value
+    return Options(**values)
