@@ -1,0 +1,24 @@
+# Debian ships Catch2 2, which is one header.
+find_path(CATCH2_INCLUDE catch2/catch.hpp REQUIRED NO_CMAKE_FIND_ROOT_PATH)
+file(COPY ${CATCH2_INCLUDE}/catch2 DESTINATION ${CMAKE_CURRENT_BINARY_DIR}/include)
+include_directories(SYSTEM ${CMAKE_CURRENT_BINARY_DIR}/include)
+include_directories(.)
+add_compile_options(-O1)
+
+add_library(test_main OBJECT support/main.cpp)
+target_compile_options(test_main PRIVATE -O0)
+
+add_executable(core_tests agreement_test.cpp kernels_test.cpp scale_test.cpp schedule_test.cpp)
+target_link_libraries(core_tests PRIVATE adasum_core test_main cuda_on_host)
+set_target_properties(core_tests PROPERTIES UNITY_BUILD ON)
+
+# The CUDA source itself, compiled for the host against stand-ins for CUDA's headers.
+add_library(cuda_on_host OBJECT cuda_on_host/cuda_device.cpp)
+target_include_directories(cuda_on_host PRIVATE cuda_on_host)
+target_compile_options(cuda_on_host PRIVATE -Wno-unknown-pragmas -fno-strict-aliasing -U_FORTIFY_SOURCE)
+
+if(ADASUM_TORCH_DIR)
+  add_executable(stream_tests stream_test.cpp support/queue_device.cpp)
+  target_link_libraries(stream_tests PRIVATE adasum_backend test_main)
+  set_target_properties(stream_tests PROPERTIES UNITY_BUILD ON BUILD_RPATH ${ADASUM_TORCH_DIR}/lib)
+endif()

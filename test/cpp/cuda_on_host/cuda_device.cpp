@@ -1,0 +1,34 @@
+#include "kernels/cuda/cuda_device.cu"  // NOLINT(bugprone-suspicious-include): it is under test
+
+#include "cuda_on_host/device.h"
+
+namespace adasum::test {
+namespace {
+
+struct HostRuntime final : CudaRuntime {
+  void* stream() override { return nullptr; }
+
+  // Filled with NaN, so that reading what no kernel wrote shows.
+  std::shared_ptr<std::byte> allocate(int64_t bytes) override {
+    const auto memory = std::make_shared<std::vector<std::byte>>(bytes, std::byte{0xff});
+    return {memory, memory->data()};
+  }
+
+  std::shared_ptr<std::byte> upload(std::span<const std::byte> data) override {
+    auto memory = allocate(std::ssize(data));
+    std::ranges::copy(data, memory.get());
+    return memory;
+  }
+};
+
+}  // namespace
+
+std::unique_ptr<Device> makeCudaOnHost() {
+  return makeCudaDevice(std::make_unique<HostRuntime>());
+}
+
+int64_t cudaLaunchesOnHost() {
+  return Block::launches;
+}
+
+}  // namespace adasum::test

@@ -1,0 +1,269 @@
+// Every test here runs on each instruction set of this processor, and on the CUDA kernels.
+#include <catch2/catch.hpp>
+#include <thread>
+
+#include "cuda_on_host/device.h"
+#include "kernels/cpu/cpu_device.h"
+#include "kernels/gram.h"
+#include "support/numbers.h"
+
+namespace adasum::test {
+namespace {
+
+std::vector<std::string> deviceNames() {
+  std::vector<std::string> names{"cuda"};
+  for (const Loops* loops : supportedLoops()) {
+    names.emplace_back(loops->name);
+  }
+  return names;
+}
+
+std::unique_ptr<Device> makeDevice(const std::string& name) {
+  for (const Loops* loops : supportedLoops()) {
+    if (name == loops->name) {
+      return std::make_unique<CpuDevice>(ParallelFor(), *loops);
+    }
+  }
+  return makeCudaOnHost();
+}
+
+// The inputs hold the layers end to end. With a `combination`, it takes the place of Adasum.
+Array reduce(Device& device, DType dtype, const std::vector<Vector>& inputs,
+             const std::vector<int64_t>& lengths, int skew = 0,
+             const Combination* combination = nullptr) {
+  const int count = static_cast<int>(inputs.size());
+  Operands operands{dtype, count, count / 2};
+  std::vector<Array> arrays;
+  arrays.reserve(count);
+  for (int i = 0; i < count; ++i) {
+    operands.others[i] = arrays.emplace_back(dtype, inputs[i], skew * i).data();
+  }
+  std::vector<Segment> segments;
+  int64_t at = 0;
+  for (const int64_t length : lengths) {
+    segments.push_back({arrays[operands.own].data() + at * sizeOf(dtype), {at, at + length}});
+    at += length;
+  }
+  operands.segments = segments;
+
+  std::vector<double> records(lengths.size() * gramSize(count));
+  std::vector<double> rows(lengths.size() * count);
+  if (combination == nullptr) {
+    const GramTable table{records.data(), std::ssize(lengths), count};
+    device.gram(operands, table);
+    device.coefficients(table, {1, 1, 1, 1, 1, 1, 1, 1}, rows.data());
+  }
+  device.combine(
+      operands, combination != nullptr ? *combination : Combination{.segmentWeights = rows.data()});
+  return arrays[operands.own];
+}
+
+std::vector<Vector> gradients(DType dtype, int count, int64_t length, long double scale = 1) {
+  std::vector<Vector> inputs(count);
+  for (int i = 0; i < count; ++i) {
+    const Vector values = gradient(length, 0, i);
+    inputs[i] = Array(dtype, mix(scale, values, 0, values)).values();
+  }
+  return inputs;
+}
+
+void expectTree(const Array& result, DType dtype, const std::vector<Vector>& inputs,
+                const std::vector<int64_t>& lengths) {
+  const Vector values = result.values();
+  int64_t at = 0;
+  for (const int64_t length : lengths) {
+    const auto part = [&](const Vector& whole) {
+      return Vector(whole.begin() + at, whole.begin() + at + length);
+    };
+    std::vector<Vector> layer(inputs.size());
+    std::ranges::transform(inputs, layer.begin(), part);
+    CAPTURE(at, length);
+    REQUIRE(error(part(values), tree(layer), layer) <= tolerance(dtype));
+    at += length;
+  }
+}
+
+}  // namespace
+
+TEST_CASE("the passes match the definition for ragged layers, wherever the inputs lie") {
+  const auto name = GENERATE(from_range(deviceNames()));
+  const DType dtype = GENERATE(from_range(kFloating));
+  const int count = GENERATE(range(2, kMaxInputs + 1));
+  CAPTURE(name, dtype, count);
+  const std::vector<int64_t> lengths{3, 0, 17001, 1, 15, 0};
+  const auto inputs = gradients(dtype, count, 17020);
+  const auto device = makeDevice(name);
+  const Array result = reduce(*device, dtype, inputs, lengths);
+  expectTree(result, dtype, inputs, lengths);
+  REQUIRE((reduce(*device, dtype, inputs, lengths, 1).bits() == result.bits()));
+}
+
+TEST_CASE("bits depend on neither the instruction set nor the threads") {
+  const DType dtype = GENERATE(from_range(kFloating));
+  const int count = GENERATE(2, 5);
+  const std::vector<int64_t> lengths{100003, 7, 50000};
+  const auto inputs = gradients(dtype, count, 150010);
+  CpuDevice threaded([](int64_t tiles, const std::function<void(Range)>& body) {
+    const std::jthread late(body, Range{0, tiles / 3});
+    body({tiles / 3, tiles});
+  });
+  const auto expected = reduce(threaded, dtype, inputs, lengths).bits();
+  for (const Loops* loops : supportedLoops()) {
+    CAPTURE(loops->name, dtype, count);
+    CpuDevice serial({}, *loops);
+    REQUIRE((reduce(serial, dtype, inputs, lengths).bits() == expected));
+  }
+}
+
+TEST_CASE("values whose squares leave the format's range stay accurate") {
+  const auto name = GENERATE(from_range(deviceNames()));
+  const auto [dtype, scale] = GENERATE(table<DType, long double>({{DType::F16, 1.5e4L},
+                                                                  {DType::BF16, 1e30L},
+                                                                  {DType::F32, 1e25L},
+                                                                  {DType::F32, 1e-25L},
+                                                                  {DType::F64, 1e300L},
+                                                                  {DType::F64, 1e-300L},
+                                                                  {DType::F64, 1e61L}}));
+  CAPTURE(name, dtype, static_cast<double>(scale));
+  auto inputs = gradients(dtype, 3, 60000, scale);
+  // Tiles of zeros, and of smaller values, must not set the exponent for the rest.
+  for (Vector& input : inputs) {
+    std::fill_n(input.begin(), 17000, 0);
+    std::for_each_n(input.begin() + 17000, 17000, [](long double& value) { value /= 4; });
+    std::fill(input.begin() + 49000, input.end(), 0);
+  }
+  expectTree(reduce(*makeDevice(name), dtype, inputs, {60000}), dtype, inputs, {60000});
+}
+
+TEST_CASE("inputs that cancel leave a bounded result, as accurate as the docs say") {
+  const auto name = GENERATE(from_range(deviceNames()));
+  const auto [remainder, bound] = GENERATE(table<double, double>(
+      {{1e-2, 1e-11}, {1e-4, 1e-7}, {1e-6, 1e-3}, {1e-7, 1}, {1e-9, 1}, {1e-13, 1}, {0, 1e-15}}));
+  CAPTURE(name, remainder);
+  auto inputs = gradients(DType::F64, 4, 500);
+  inputs[1] = Array(DType::F64, mix(-1, inputs[0], remainder, inputs[1])).values();
+  const Vector result = reduce(*makeDevice(name), DType::F64, inputs, {500}).values();
+  REQUIRE(error(result, tree(inputs), inputs) <= bound);
+}
+
+TEST_CASE("one Inf or NaN spoils its whole layer and no other") {
+  const auto name = GENERATE(from_range(deviceNames()));
+  const DType dtype = GENERATE(from_range(kFloating));
+  const long double bad = GENERATE(INFINITY, NAN);
+  CAPTURE(name, dtype);
+  const Vector result =
+      reduce(*makeDevice(name), dtype, {{1, bad, 1, 0}, {0, 0, 1, 1}}, {2, 2}).values();
+  REQUIRE((std::isnan(result[0]) && std::isnan(result[1])));
+  REQUIRE((result[2] == 1.25 && result[3] == 0.75));
+}
+
+TEST_CASE("every 16-bit value is read exactly and results round to nearest even") {
+  const auto name = GENERATE(from_range(deviceNames()));
+  const DType dtype = GENERATE(DType::F16, DType::BF16);
+  const double factor = GENERATE(1.0, 1.5, 0.0625, 1.3125);
+  CAPTURE(name, dtype, factor);
+  Vector all(65536);
+  for (size_t bits = 0; bits < all.size(); ++bits) {
+    all[bits] = (dtype == DType::F16 ? kHalf : kBFloat).decode(bits);
+  }
+  const Combination scale{.weights = {factor}};
+  const Vector got = reduce(*makeDevice(name), dtype, {all}, {65536}, 0, &scale).values();
+  std::ranges::for_each(all, [&](long double& value) { value *= factor; });
+  REQUIRE(std::ranges::equal(got, Array(dtype, all).values(), [](long double a, long double b) {
+    return a == b || (std::isnan(a) && std::isnan(b));
+  }));
+}
+
+TEST_CASE("Min and Max keep a NaN from either side") {
+  const auto name = GENERATE(from_range(deviceNames()));
+  const Combination combination{.op = GENERATE(Op::Min, Op::Max), .weights = {1, 1}};
+  const Vector got =
+      reduce(*makeDevice(name), DType::F32, {{NAN, 1, 2}, {1, NAN, 3}}, {3}, 0, &combination)
+          .values();
+  REQUIRE((std::isnan(got[0]) && std::isnan(got[1])));
+  REQUIRE(got[2] == (combination.op == Op::Min ? 2 : 3));
+}
+
+TEST_CASE("integers are exact, and booleans stay 0 or 1") {
+  const auto device = makeDevice(GENERATE(from_range(deviceNames())));
+  const auto run = [&]<class T>(DType dtype, const Combination& combination, T a, T b) {
+    std::vector<T> own(1000, a);
+    const std::vector<T> other(1000, b);
+    const Segment segment{reinterpret_cast<std::byte*>(own.data()), {0, 999}};
+    device->combine(
+        {dtype, 2, 0, {nullptr, reinterpret_cast<const std::byte*>(other.data())}, {&segment, 1}},
+        combination);
+    REQUIRE((std::ranges::count(own, own[0]) >= 999 && own[999] == a));
+    return own[0];
+  };
+  const int64_t big = (int64_t{1} << 60) + 1;
+  CHECK(run(DType::I64, {.weights = {1, 1}}, big, int64_t{2}) == big + 2);
+  CHECK(run(DType::I32, {Op::Min, {-2, -2}, nullptr, 3}, 5, 7) == -42);
+  CHECK(run(DType::I16, {Op::Product, {1, 1}}, int16_t{-3}, int16_t{9}) == -27);
+  CHECK(run(DType::I8, {.weights = {1, 1}}, int8_t{127}, int8_t{1}) == -128);
+  CHECK(run(DType::U8, {Op::BitXor, {1, 1}}, uint8_t{6}, uint8_t{3}) == 5);
+  CHECK(run(DType::Bool, {.weights = {1, 1}}, uint8_t{1}, uint8_t{1}) == 1);
+}
+
+TEST_CASE("copies move exactly their bytes at any alignment") {
+  const auto device = makeDevice(GENERATE(from_range(deviceNames())));
+  std::vector<std::byte> from(40000);
+  std::ranges::generate(from, [random = std::mt19937(1)]() mutable { return std::byte(random()); });
+  std::vector<std::byte> to(from.size());
+  std::vector<std::byte> expected = to;
+  std::vector<Copy> copies;
+  for (const auto& [target, source, bytes] : {std::array{0, 16, 9007},
+                                              {10004, 8, 5003},
+                                              {16001, 2, 4099},
+                                              {30000, 0, 0},
+                                              {39999, 7, 1}}) {
+    copies.push_back({&to[target], &from[source], bytes});
+    std::copy_n(&from[source], bytes, &expected[target]);
+  }
+  device->copy(copies);
+  REQUIRE((to == expected));
+}
+
+TEST_CASE("tables add up across exponents") {
+  const auto device = makeDevice(GENERATE(from_range(deviceNames())));
+  const std::vector<double> tables{0, 0, 0, 0, 1, 2, 3, -2000, 4, 4, 4, -2002};
+  std::vector<double> total(4);
+  device->sumTables(tables.data(), 3, {total.data(), 1, 2});
+  REQUIRE(total == std::vector<double>{2, 3, 4, -2000});
+}
+
+TEST_CASE("the number of CUDA launches does not grow with the number of layers") {
+  const auto launches = [](const std::vector<int64_t>& lengths) {
+    const int64_t before = cudaLaunchesOnHost();
+    reduce(*makeCudaOnHost(), DType::F32, gradients(DType::F32, 2, 300), lengths);
+    return cudaLaunchesOnHost() - before;
+  };
+  REQUIRE(launches({300}) == 4);
+  REQUIRE(launches(std::vector<int64_t>(300, 1)) == 4);
+}
+
+TEST_CASE("tiles cover each segment exactly once, beyond 2^32 elements too") {
+  std::mt19937_64 random(GENERATE(range(0, 50)));
+  const int64_t tileSize = kTileAlignment << random() % 28;
+  std::vector<Segment> segments(1 + random() % 20);
+  auto at = static_cast<int64_t>(random() % (int64_t{1} << 33));
+  for (Segment& segment : segments) {
+    const auto length =
+        static_cast<int64_t>(random() % 3 == 0 ? random() % 2 : random() % (9 * tileSize));
+    segment.range = {at, at + length};
+    at += length;
+  }
+  std::vector<TiledSegment> table;
+  const int64_t tiles = cutIntoTiles(segments, tileSize, table);
+  const Tiling tiling{table.data(), std::ssize(segments), tileSize};
+  int64_t covered = segments[0].range.begin;
+  for (int64_t number = 0; number < tiles; ++number) {
+    const Tile tile = tiling.locate(number);
+    REQUIRE((tile.range.begin == covered && !tile.range.empty() && tile.range.size() <= tileSize));
+    REQUIRE((tile.range & segments[tile.segment].range).size() == tile.range.size());
+    covered = tile.range.end;
+  }
+  REQUIRE(covered == at);
+}
+
+}  // namespace adasum::test

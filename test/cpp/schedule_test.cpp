@@ -1,0 +1,121 @@
+#include "collectives/ring.h"
+#include "support/job.h"
+
+namespace adasum::test {
+namespace {
+
+// With and without enough elements to be sliced.
+const std::vector<int64_t> kSmallLayers{0, 1, 3, 700, 0, 65, 130, 0};
+const std::vector<int64_t> kLargeLayers{5, 0, 70001, 1, 64, 66000};
+
+std::vector<int> everySize() {
+  std::vector<int> sizes(33);
+  std::iota(sizes.begin(), sizes.end(), 1);
+  sizes.insert(sizes.end(), {64, 65, 100, 256});
+  return sizes;
+}
+
+// Half types are rounded once in each stage, or on the ring at each hop.
+double roundings(DType dtype, int count) {
+  return sizeOf(dtype) == 2 ? count : 1;
+}
+
+}  // namespace
+
+TEST_CASE("tree matches the definition at every size") {
+  const int ranks = GENERATE(from_range(everySize()));
+  const DType dtype = GENERATE(from_range(kFloating));
+  CAPTURE(ranks, dtype);
+  Job job(ranks, dtype, kSmallLayers);
+  job.run(Algorithm::Tree);
+  job.expect(tree, roundings(dtype, ranks > kMaxInputs ? 2 : 1));
+}
+
+TEST_CASE("ring matches the fold in rank order at every size, and talks only to the next rank") {
+  const int ranks = GENERATE(from_range(everySize()));
+  const DType dtype = GENERATE(from_range(kFloating));
+  CAPTURE(ranks, dtype);
+  Job job(ranks, dtype, kSmallLayers);
+  job.run(Algorithm::Ring);
+  job.expect(fold, roundings(dtype, 4));
+  for (int rank = 0; ranks > 1 && rank < ranks; ++rank) {
+    const auto& bytesTo = job.network.traffic(rank).bytesTo;
+    REQUIRE((bytesTo.size() == 1 && bytesTo.contains((rank + 1) % ranks)));
+  }
+}
+
+TEST_CASE("the ring's pipeline is right for any chunk size, and sends the payload at most twice") {
+  std::mt19937 random(GENERATE(range(0, 60)));
+  const int ranks = 2 + static_cast<int>(random() % 6);
+  std::vector<int64_t> lengths(1 + random() % 9);
+  std::ranges::generate(lengths, [&] { return random() % 3 == 0 ? random() % 2 : random() % 400; });
+  const int64_t chunkBytes = 8 << random() % 9;
+  CAPTURE(ranks, lengths, chunkBytes);
+  Job job(ranks, DType::F64, lengths);
+  job.run([&](Context& context, const Payload& payload) {
+    reduceOnRing(context, payload, {Op::Adasum, 0.5, 3}, chunkBytes);
+  });
+  job.expect([](const auto& inputs) { return mix(1.5, fold(inputs), 0, inputs[0]); });
+  for (int rank = 0; rank < ranks; ++rank) {
+    REQUIRE(job.network.traffic(rank).bytes <= 2 * std::reduce(lengths.begin(), lengths.end()) * 8);
+  }
+}
+
+TEST_CASE("hierarchical is the tree of node means, for nodes of any sizes and members") {
+  const int ranks = GENERATE(from_range(everySize()));
+  std::mt19937 random(ranks + 1000 * GENERATE(0, 1));
+  const DType dtype = kFloating[random() % 4];
+  const unsigned nodes = 1 + random() % std::min(ranks, 20);
+  Job job(ranks, dtype, kSmallLayers);
+  // The smaller of two draws makes some nodes far larger than others.
+  std::ranges::generate(job.nodes, [&] { return std::min(random() % nodes, random() % nodes); });
+  CAPTURE(ranks, dtype, job.nodes);
+  job.run(Algorithm::Hierarchical);
+  job.expect([&](const auto& inputs) { return treeOfMeans(inputs, job.nodes); },
+             roundings(dtype, 3));
+}
+
+TEST_CASE("payloads that are sliced give the same result") {
+  const int ranks = GENERATE(2, 3, 8, 11);
+  const DType dtype = GENERATE(DType::BF16, DType::F64);
+  CAPTURE(ranks, dtype);
+  Job job(ranks, dtype, kLargeLayers);
+  job.run(Algorithm::Tree, {Op::Adasum, 0.25, 2});
+  job.expect([](const auto& inputs) { return mix(0.5, tree(inputs), 0, inputs[0]); });
+}
+
+TEST_CASE("the other ops scale each input once and the result once, through any stages") {
+  const int ranks = GENERATE(1, 2, 5, 9, 17, 65);
+  const Op op = GENERATE(Op::Sum, Op::Average, Op::Min, Op::Max, Op::Product);
+  const Algorithm algorithm = GENERATE(Algorithm::Tree, Algorithm::Ring, Algorithm::Hierarchical);
+  CAPTURE(ranks, op, algorithm);
+  Job job(ranks, DType::F64, kSmallLayers);
+  std::ranges::generate(job.nodes, [rank = 0]() mutable { return rank++ / 2; });
+  job.run(algorithm, {op, -1.25, 3});
+  job.expect([&](const auto& inputs) {
+    Vector result = mix(-1.25, inputs[0], 0, inputs[0]);
+    for (int rank = 1; rank < ranks; ++rank) {
+      for (size_t i = 0; i < result.size(); ++i) {
+        const long double x = -1.25 * inputs[rank][i];
+        result[i] = op == Op::Min       ? std::min(result[i], x)
+                    : op == Op::Max     ? std::max(result[i], x)
+                    : op == Op::Product ? result[i] * x
+                                        : result[i] + x;
+      }
+    }
+    return mix(op == Op::Average ? 3.0L / ranks : 3, result, 0, result);
+  });
+}
+
+TEST_CASE("the mean of large float16 values does not overflow") {
+  const int ranks = GENERATE(4, 20);
+  Job job(ranks, DType::F16, {200});
+  for (int rank = 0; rank < ranks; ++rank) {
+    job.data[rank][0] = Array(DType::F16, Vector(200, 60000));
+    job.nodes[rank] = 0;
+  }
+  job.run(Algorithm::Hierarchical);
+  REQUIRE(job.data[0][0].values() == Vector(200, 60000));
+}
+
+}  // namespace adasum::test

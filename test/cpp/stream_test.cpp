@@ -1,0 +1,294 @@
+// The real backend on a device with asynchronous streams. One thread plays both ranks, which works
+// only because no call blocks the host.
+#include <torch/csrc/distributed/c10d/HashStore.hpp>
+
+#include "backend/backend.h"
+#include "support/thread_backends.h"
+
+#undef CHECK  // c10's logging has one too
+#include <catch2/catch.hpp>
+
+namespace adasum::test {
+namespace {
+
+using namespace std::chrono_literals;
+using Catch::Contains;
+
+c10d::ReduceOp adasumOp() {
+  return {kAdasumOp};
+}
+
+// Stops the current stream of a device until it is opened.
+class Gate {
+ public:
+  explicit Gate(int device) {
+    enqueue(queueDevice(device), [opened = promise_.get_future().share()] { opened.wait(); });
+  }
+  void open() { promise_.set_value(); }
+
+ private:
+  std::promise<void> promise_;
+};
+
+at::Tensor upload(const at::Tensor& values, int device) {
+  return at::empty(values.sizes(), values.options().device(queueDevice(device)))
+      .copy_(values, /*non_blocking=*/true);
+}
+
+// A copy that is final once the current stream has drained.
+at::Tensor readLater(const at::Tensor& tensor) {
+  return at::zeros(tensor.sizes(), tensor.scalar_type()).copy_(tensor, /*non_blocking=*/true);
+}
+
+at::Tensor read(const at::Tensor& tensor) {
+  at::Tensor values = readLater(tensor);
+  currentStream(tensor.device()).synchronize();
+  return values;
+}
+
+struct TwoRanks {
+  explicit TwoRanks(bool useNccl = true, bool blockingWait = false,
+                    Algorithm algorithm = Algorithm::Tree) {
+    const auto store = c10::make_intrusive<c10d::HashStore>();
+    for (int rank = 0; rank < 2; ++rank) {
+      nccl[rank] = c10::make_intrusive<ThreadNccl>(deviceNetwork, rank);
+      const std::function<BackendPtr()> makeNccl = [this, rank] { return nccl[rank]; };
+      ranks[rank] = c10::make_intrusive<Backend>(Backend::Setup{
+          .store = store,
+          .timeout = 20s,
+          .settings = {.algorithm = algorithm, .nodeOfRank = {0, 1}, .blockingWait = blockingWait},
+          .gloo = c10::make_intrusive<ThreadGloo>(hostNetwork, rank),
+          .accelerator = queueAccelerator(),
+          .makeNccl = useNccl ? makeNccl : nullptr});
+    }
+  }
+
+  ~TwoRanks() {
+    for (auto& rank : ranks) {
+      rank->shutdown();
+      rank.reset();
+    }
+    drainAllStreams();
+  }
+
+  WorkPtr adasum(int rank, const Tensors& tensors) {
+    return ranks[rank]->groupedAllReduce(tensors, adasumOp(), 1, 1);
+  }
+
+  ThreadNetwork hostNetwork{2};
+  ThreadNetwork deviceNetwork{2};
+  std::array<c10::intrusive_ptr<ThreadNccl>, 2> nccl;
+  std::array<c10::intrusive_ptr<Backend>, 2> ranks;
+};
+
+at::Tensor inputOf(int rank) {
+  return at::tensor({1.0F, static_cast<float>(rank)});
+}
+
+// Each of these brings rank 0 something that depends on rank 1's input.
+struct Scenario {
+  const char* name;
+  std::function<WorkPtr(Backend&, Tensors&)> call;
+  std::vector<float> expected;
+};
+
+WorkPtr sendOrReceive(Backend& backend, Tensors& tensors) {
+  return backend.getRank() == 0 ? backend.recv(tensors, 1, 0) : backend.send(tensors, 0, 0);
+}
+
+const std::vector<Scenario> kScenarios{
+    {"adasum",
+     [](Backend& backend, Tensors& tensors) { return backend.allreduce(tensors, {adasumOp()}); },
+     {1.25, 0.75}},
+    {"grouped_all_reduce",
+     [](Backend& backend, Tensors& tensors) { return backend.allreduce_coalesced(tensors, {}); },
+     {2, 1}},
+    {"broadcast",
+     [](Backend& backend, Tensors& tensors) { return backend.broadcast(tensors, {.rootRank = 1}); },
+     {1, 1}},
+    {"broadcast",
+     [](Backend& backend, Tensors& tensors) {
+       return backend.broadcast(tensors, {.rootRank = 1, .asyncOp = false});
+     },
+     {1, 1}},
+    {"recv", sendOrReceive, {1, 1}},
+    {"recv",
+     [](Backend& backend, Tensors& tensors) {
+       backend.startCoalescing();
+       sendOrReceive(backend, tensors);
+       return backend.endCoalescing();
+     },
+     {1, 1}}};
+
+// Rank 1's input is still behind the gate when both ranks have made the call.
+struct LatePeer {
+  explicit LatePeer(const Scenario& scenario, bool blockingWait = false)
+      : group(true, blockingWait),
+        own{upload(inputOf(0), 0)},
+        peer{upload(inputOf(1), 1)},
+        work(scenario.call(*group.ranks[0], own)),
+        peerWork(scenario.call(*group.ranks[1], peer)) {}
+
+  TwoRanks group;
+  Gate gate{1};
+  Tensors own;
+  Tensors peer;
+  WorkPtr work;
+  WorkPtr peerWork;
+};
+
+}  // namespace
+
+TEST_CASE("wait() and synchronize() order the stream and leave the host free") {
+  const Scenario scenario = GENERATE(from_range(kScenarios));
+  const bool byWait = GENERATE(true, false);
+  CAPTURE(scenario.name, byWait);
+  LatePeer late(scenario);
+  byWait ? void(late.work->wait()) : late.work->synchronize();
+  const at::Tensor seen = readLater(late.work->result()[0]);
+  std::this_thread::sleep_for(20ms);
+  CHECK(!late.work->isCompleted());
+  CHECK(!late.work->exception());
+
+  late.gate.open();
+  currentStream(queueDevice(0)).synchronize();
+  CHECK(seen.equal(at::tensor(scenario.expected)));
+  CHECK((late.work->wait(10s) && late.work->isCompleted() && late.work->isSuccess()));
+}
+
+TEST_CASE("wait(timeout) blocks, raises, and may be tried again") {
+  const Scenario scenario = GENERATE(from_range(kScenarios));
+  CAPTURE(scenario.name);
+  LatePeer late(scenario);
+  const auto begin = Clock::now();
+  CHECK_THROWS_AS(late.work->wait(30ms), c10::DistBackendError);
+  CHECK(Clock::now() - begin >= 30ms);
+  CHECK_THROWS_WITH(late.work->wait(1ms), Contains(scenario.name) && Contains("did not finish"));
+
+  late.gate.open();
+  late.work->wait(10s);
+  CHECK(late.work->isCompleted());
+  CHECK(read(late.own[0]).equal(at::tensor(scenario.expected)));
+}
+
+TEST_CASE("under blocking_wait, wait() returns only when the work is done") {
+  const Scenario scenario = GENERATE(from_range(kScenarios));
+  CAPTURE(scenario.name);
+  LatePeer late(scenario, /*blockingWait=*/true);
+  const std::jthread opener([&] {
+    std::this_thread::sleep_for(30ms);
+    late.gate.open();
+  });
+  late.work->wait();
+  CHECK(late.work->isCompleted());
+}
+
+TEST_CASE("a future is complete at once, and carries its events to whichever stream uses it") {
+  const Scenario scenario = GENERATE(from_range(kScenarios));
+  CAPTURE(scenario.name);
+  LatePeer late(scenario);
+  const FuturePtr future = late.work->getFuture();
+  CHECK(future->completed());
+  const c10::StreamGuard other(pooledStream(queueDevice(0)));
+  future->wait();
+  const at::Tensor seen = readLater(future->value().toTensorVector()[0]);
+  std::this_thread::sleep_for(20ms);
+
+  late.gate.open();
+  other.current_stream().synchronize();
+  CHECK(seen.equal(at::tensor(scenario.expected)));
+}
+
+TEST_CASE("a barrier completes only after earlier collectives on streams") {
+  LatePeer late(kScenarios[GENERATE(0, 2, 3)]);
+  const WorkPtr barrier = late.group.ranks[0]->barrier({});
+  CHECK_THROWS_WITH(barrier->wait(30ms), Contains("barrier"));
+  late.gate.open();
+  barrier->wait();
+  CHECK(late.work->isCompleted());
+}
+
+TEST_CASE("tensors that the caller drops stay safe from the allocator") {
+  TwoRanks group;
+  Gate gate(0);
+  const at::Tensor kept = upload(inputOf(0), 0);
+  const WorkPtr work = group.adasum(0, {kept});
+  group.adasum(1, {upload(inputOf(1), 1)});
+  std::this_thread::sleep_for(30ms);
+  gate.open();
+  work->wait();
+  CHECK(read(kept).equal(at::tensor({1.25F, 0.75F})));
+}
+
+TEST_CASE("NCCL, staging through the host and the CPU give the same bits") {
+  const Algorithm algorithm = GENERATE(Algorithm::Tree, Algorithm::Ring);
+  const int64_t length = GENERATE(10, 200000);
+  const bool strided = GENERATE(false, true);
+  const bool useNccl = GENERATE(true, false);
+  CAPTURE(algorithm, length, strided, useNccl);
+  TwoRanks group(useNccl, false, algorithm);
+  at::manual_seed(0);
+  std::array<Tensors, 2> onHost;
+  std::array<Tensors, 2> onDevice;
+  std::vector<WorkPtr> works;
+  for (int rank = 0; rank < 2; ++rank) {
+    onHost[rank] = {at::randn({length}), at::randn({3}, at::kDouble), at::randn({50, 7})};
+    for (const at::Tensor& tensor : onHost[rank]) {
+      onDevice[rank].push_back(upload(tensor.clone(), rank));
+    }
+    if (strided) {
+      onHost[rank][2].t_();
+      onDevice[rank][2] = onDevice[rank][2].t();
+    }
+    works.push_back(group.adasum(rank, onDevice[rank]));
+    works.push_back(group.adasum(rank, onHost[rank]));
+  }
+  std::ranges::for_each(works, [](const WorkPtr& work) { work->wait(); });
+  for (size_t i = 0; i < 3; ++i) {
+    CHECK((read(onDevice[0][i]).equal(onHost[0][i]) && read(onDevice[1][i]).equal(onHost[0][i])));
+  }
+}
+
+TEST_CASE("ranks that disagree on a stream get an error, and so does their next call") {
+  TwoRanks group;
+  const std::array works{group.adasum(0, {upload(at::ones({2, 3}), 0)}),
+                         group.adasum(1, {upload(at::ones({3, 2}), 1)})};
+  for (int rank = 0; rank < 2; ++rank) {
+    const auto both = Contains("[2, 3] on rank 0; [3, 2] on rank 1");
+    CHECK_THROWS_WITH(works[rank]->wait(10s), both);
+    CHECK(works[rank]->getFuture()->hasError());
+    CHECK_THROWS_WITH(group.adasum(rank, {at::ones({1})}), both);
+  }
+}
+
+TEST_CASE("a stream that ran on after NCCL failed is not reported as success") {
+  LatePeer late(kScenarios[GENERATE(0, 2)]);
+  late.group.deviceNetwork.breakAll();
+  late.gate.open();
+  CHECK_THROWS_AS(late.work->wait(10s), c10::DistBackendError);
+  CHECK(!late.work->isSuccess());
+}
+
+// Or the tests above would prove little. One small call waits four times: the side stream for the
+// caller's, NCCL's for the side stream, and both ways back.
+TEST_CASE("leaving out any one stream wait gives a wrong result") {
+  const int dropped = GENERATE(0, 1, 2, 3, 4);
+  CAPTURE(dropped);
+  TwoRanks group;
+  const Tensors tensors{upload(at::zeros({2}), 0), upload(inputOf(1), 1)};
+  const auto reduce = [&] {
+    const std::array works{group.adasum(0, {tensors[0]}), group.adasum(1, {tensors[1]})};
+    std::ranges::for_each(works, [](const WorkPtr& work) { work->wait(); });
+    return std::array{read(tensors[0]), read(tensors[1])};
+  };
+  reduce();
+  group.nccl[0]->latency = 200ms;
+  enqueue(queueDevice(0), [] { std::this_thread::sleep_for(400ms); });
+  tensors[0].copy_(inputOf(0), /*non_blocking=*/true);
+  dropWait(dropped);
+  const bool right = std::ranges::all_of(
+      reduce(), [](const at::Tensor& seen) { return seen.equal(at::tensor({1.25F, 0.75F})); });
+  CHECK(right == (dropped == 0));
+}
+
+}  // namespace adasum::test

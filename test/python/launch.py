@@ -1,0 +1,29 @@
+"""Runs programs as users do: in processes of their own, from a folder outside the checkout."""
+
+import subprocess
+import sys
+import textwrap
+
+
+def python(folder, *arguments, check=True, env=None):
+    result = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        cwd=folder,
+        env=env,
+        capture_output=True,
+        text=True,
+        timeout=200,
+    )
+    assert not check or result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+def torchrun(folder, ranks, *arguments, **keywords):
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    return python(folder, *launcher, f"--nproc-per-node={ranks}", *arguments, **keywords)
+
+
+def script(folder, text):
+    path = folder / "script.py"
+    path.write_text(textwrap.dedent(text))
+    return path

@@ -1,0 +1,68 @@
+"""Adasum straight from its definition, in float64, and the data that tests share."""
+
+import functools
+
+import torch
+import torch.distributed as dist
+
+FLOATING = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+TOLERANCE = {
+    torch.float16: 2**-10,
+    torch.bfloat16: 2**-7,
+    torch.float32: 1e-6,
+    torch.float64: 1e-12,
+}
+
+
+def pair(a, b):
+    aa, bb, ab = (a * a).sum(), (b * b).sum(), (a * b).sum()
+    return (1 - ab / (2 * aa) if aa else 1) * a + (1 - ab / (2 * bb) if bb else 1) * b
+
+
+def widen(inputs):
+    return [each.detach().cpu().double() for each in inputs]
+
+
+def tree(inputs):
+    level = widen(inputs)
+    while len(level) > 1:
+        level = [functools.reduce(pair, level[i : i + 2]) for i in range(0, len(level), 2)]
+    return level[0]
+
+
+def ring(inputs):
+    return functools.reduce(pair, widen(inputs))
+
+
+def hierarchical(inputs, per_node):
+    stacked = torch.stack(widen(inputs))
+    return tree([node.mean(0) for node in stacked.split(per_node)])
+
+
+def gradients(size, shape, dtype=torch.float32, seed=0, scale=1.0):
+    """Every rank's input: a shared direction, and noise of its own."""
+    generator = torch.Generator().manual_seed(seed)
+    shared = torch.randn(shape, generator=generator, dtype=torch.float64).sign()
+    noise = torch.rand((size, *shared.shape), generator=generator, dtype=torch.float64)
+    return [((shared + 1.8 * each - 0.9) * scale).to(dtype) for each in noise]
+
+
+def assert_adasum(result, inputs, expected=None, slack=1):
+    expected = tree(inputs) if expected is None else expected
+    largest = max(each.norm() for each in [*widen(inputs), expected])
+    error = (widen([result])[0] - expected).norm()
+    assert error <= slack * TOLERANCE[result.dtype] * largest
+
+
+def everyones(value, group=None):
+    values = [None] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group)
+    return values
+
+
+def bits(tensor):
+    return tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes()
+
+
+def assert_same_on_all_ranks(*tensors):
+    assert len(set(everyones(tuple(map(bits, tensors))))) == 1

@@ -1,0 +1,117 @@
+"""Worker processes that live across tests. Each test gets a new process group on them."""
+
+import importlib
+import multiprocessing
+import os
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import torch_adasum as adasum
+
+PATIENCE = 120
+
+
+def serve(connection):
+    while (job := connection.recv()) is not None:
+        try:
+            connection.send(("ok", run_job(**job)))
+        except pytest.skip.Exception as skip:
+            connection.send(("skip", str(skip)))
+        except BaseException as error:
+            inside_test = error.__traceback__.tb_next.tb_next
+            lines = traceback.format_exception(type(error), error, inside_test)
+            connection.send(("failed", "".join(lines)))
+
+
+def run_job(module, name, arguments, rank, size, path, backend, timeout, options):
+    torch.manual_seed(rank)
+    torch.set_num_threads(1)
+    environment = dict(os.environ)
+    dist.init_process_group(
+        backend,
+        store=dist.FileStore(path, size),
+        rank=rank,
+        world_size=size,
+        timeout=timedelta(seconds=timeout),
+        pg_options=adasum.Options(**options) if options else None,
+    )
+    result = getattr(importlib.import_module(module), name)(**arguments)
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    os.environ.clear()
+    os.environ.update(environment)
+    return result
+
+
+class Workers:
+    def __init__(self):
+        self.processes = []
+        self.connections = []
+
+    def start(self, size):
+        # Forked, they have torch loaded and pytest's assertion messages for free.
+        context = multiprocessing.get_context("fork")
+        while len(self.processes) < size:
+            ours, theirs = context.Pipe()
+            self.processes.append(context.Process(target=serve, args=(theirs,)))
+            self.processes[-1].start()
+            theirs.close()
+            self.connections.append(ours)
+
+    def stop(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+        self.processes, self.connections = [], []
+
+    def run(self, size, function, arguments=None, backend="adasum", timeout=60, **options):
+        """Calls `function` on every rank and returns the results in rank order."""
+        self.start(size)
+        with tempfile.TemporaryDirectory() as folder:
+            for rank in range(size):
+                own = {"rank": rank} if "rank" in (arguments or {}) else {}
+                job = {
+                    "module": function.__module__,
+                    "name": function.__name__,
+                    "arguments": {**(arguments or {}), **own},
+                    "rank": rank,
+                    "size": size,
+                    "path": f"{folder}/store",
+                    "backend": backend,
+                    "timeout": timeout,
+                    "options": options,
+                }
+                self.connections[rank].send(job)
+            try:
+                return self.collect(size)
+            except BaseException:
+                self.stop()
+                raise
+
+    def collect(self, size):
+        results, failures = {}, []
+        waiting = {self.connections[rank]: rank for rank in range(size)}
+        deadline = time.monotonic() + PATIENCE
+        while waiting and (ready := wait(list(waiting), deadline - time.monotonic())):
+            for connection in ready:
+                rank = waiting.pop(connection)
+                try:
+                    status, results[rank] = connection.recv()
+                except EOFError:
+                    status, results[rank] = "failed", "the process died"
+                if status == "skip":
+                    pytest.skip(results[rank])
+                if status == "failed":
+                    failures.append(f"rank {rank}: {results[rank]}")
+                    deadline = min(deadline, time.monotonic() + 1)
+        if failures or waiting:
+            unfinished = f"unfinished ranks: {sorted(waiting.values())}"
+            pytest.fail("\n".join([*failures[:2], unfinished]), pytrace=False)
+        return [results[rank] for rank in range(size)]
