@@ -28,9 +28,7 @@ class Backend final : public c10d::Backend {
   explicit Backend(Setup setup);
   ~Backend() override;
 
-  WorkPtr groupedAllReduce(Tensors tensors, const c10d::ReduceOp& op, double prescale,
-                           double postscale,
-                           std::chrono::milliseconds timeout = c10d::kUnsetTimeout);
+  WorkPtr groupedAllReduce(Tensors tensors, const GroupedOptions& options);
 
 #include "backend/calls.inc"
   WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override;

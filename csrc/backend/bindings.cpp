@@ -71,9 +71,11 @@ void bindBackend(py::module_& module) {
       .def(
           "grouped_all_reduce",
           [](Backend& self, Tensors tensors, const c10d::ReduceOp& op, double prescale,
-             double postscale) {
-            return self.groupedAllReduce(std::move(tensors), op, prescale, postscale);
+             double postscale, std::optional<at::Tensor> norms) {
+            return self.groupedAllReduce(std::move(tensors),
+                                         {op, prescale, postscale, std::move(norms)});
           },
+          "tensors"_a, "op"_a, "prescale"_a = 1.0, "postscale"_a = 1.0, "norms"_a = py::none(),
           WithoutGil())
       // Torch calls this on ranks outside a new group. Subgroups connect by themselves.
       .def("perform_nocolor_split", [](Backend&, const py::object&) {})

@@ -41,7 +41,7 @@ void KernelProbe::dotProducts() {
   Weights ones;
   ones.fill(1);
   device_->gram(operands_, table);
-  device_->coefficients(table, ones, coefficients_.data_ptr<double>());
+  device_->coefficients(table, ones, coefficients_.data_ptr<double>(), {});
 }
 
 void KernelProbe::weightedSum() {

@@ -171,6 +171,9 @@ WorkPtr Reducer::onStream(const Call& call, const Request& request,
     for (const at::Tensor& tensor : request.tensors()) {
       streams.recordDataPtrOnStream(tensor.storage().data_ptr(), lane.stream);
     }
+    if (const auto& norms = request.norms()) {
+      streams.recordDataPtrOnStream(norms->storage().data_ptr(), lane.stream);
+    }
     enqueue(request, lane);
   } catch (const std::exception& failure) {
     std::rethrow_exception(ledger_->fail(*operation, causeOf(failure)));

@@ -73,7 +73,7 @@ bool isFlat(const at::Tensor& tensor) {
 }
 
 // The words of a signature: these, then each tensor's dtype, rank and sizes.
-enum Word : uint8_t { kSequence, kOp, kPrescale, kPostscale, kDevice, kCount, kTensors };
+enum Word : uint8_t { kSequence, kOp, kPrescale, kPostscale, kDevice, kNorms, kCount, kTensors };
 
 std::vector<Fact> describe(const std::vector<int64_t>& words) {
   const auto number = [&](Word word) {
@@ -88,6 +88,7 @@ std::vector<Fact> describe(const std::vector<int64_t>& words) {
       {"prescale_factor", number(kPrescale)},
       {"postscale_factor", number(kPostscale)},
       {"the device type", c10::DeviceTypeName(c10::DeviceType(words[kDevice]), true)},
+      {"whether to report insight", words[kNorms] != 0 ? "yes" : "no"},
       {"the number of tensors", std::to_string(words[kCount])}};
   for (size_t at = kTensors, index = 0; at < words.size(); at += 2 + words[at + 1], ++index) {
     const c10::IntArrayRef sizes(words.data() + at + 2, words[at + 1]);
@@ -110,8 +111,9 @@ bool isGroupable(const Tensors& tensors, const c10d::ReduceOp& op) {
           }));
 }
 
-Request::Request(Tensors tensors, const c10d::ReduceOp& op, double prescale, double postscale)
-    : tensors_(std::move(tensors)) {
+Request::Request(Tensors tensors, const GroupedOptions& options)
+    : tensors_(std::move(tensors)), norms_(options.norms) {
+  const auto& [op, prescale, postscale, norms, timeout] = options;
   const auto known = lookUp<Op>(kOps, op.op_);
   TORCH_CHECK_VALUE(known, "adasum: a grouped allreduce cannot take PREMUL_SUM; ",
                     "use SUM with prescale_factor");
@@ -125,6 +127,14 @@ Request::Request(Tensors tensors, const c10d::ReduceOp& op, double prescale, dou
                       device(), " and tensor ", i, " is on ", tensors_[i].device());
   }
   checkNoOverlap(tensors_);
+  if (norms) {
+    const auto otherType = [&](const at::Tensor& tensor) {
+      return dtypeOf(tensor) != dtypeOf(tensors_[0]);
+    };
+    TORCH_INTERNAL_ASSERT(norms->is_contiguous() && norms->numel() == 2 * std::ssize(tensors_) &&
+                          norms->device() == device() && std::ranges::none_of(tensors_, otherType));
+    reduction_.norms = norms->data_ptr<double>();
+  }
 }
 
 Signature Request::signature(uint64_t sequence) const {
@@ -133,6 +143,7 @@ Signature Request::signature(uint64_t sequence) const {
                              std::bit_cast<int64_t>(reduction_.prescale),
                              std::bit_cast<int64_t>(reduction_.postscale),
                              static_cast<int64_t>(device().type()),
+                             norms_ ? 1 : 0,
                              std::ssize(tensors_)};
   for (const at::Tensor& tensor : tensors_) {
     words.push_back(static_cast<int64_t>(tensor.scalar_type()));

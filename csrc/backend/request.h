@@ -5,13 +5,22 @@
 
 namespace adasum {
 
+struct GroupedOptions {
+  c10d::ReduceOp op;
+  double prescale = 1;
+  double postscale = 1;
+  std::optional<at::Tensor> norms;  // see Reduction
+  std::chrono::milliseconds timeout = c10d::kUnsetTimeout;
+};
+
 // An Adasum or grouped allreduce, checked and ready for a schedule.
 class Request {
  public:
   // Throws if the call cannot be served, with nothing changed.
-  Request(Tensors tensors, const c10d::ReduceOp& op, double prescale, double postscale);
+  Request(Tensors tensors, const GroupedOptions& options);
 
   const Tensors& tensors() const { return tensors_; }
+  const std::optional<at::Tensor>& norms() const { return norms_; }
   const Reduction& reduction() const { return reduction_; }
   c10::Device device() const { return tensors_[0].device(); }
 
@@ -23,6 +32,7 @@ class Request {
 
  private:
   Tensors tensors_;
+  std::optional<at::Tensor> norms_;
   Reduction reduction_;
 };
 

@@ -62,8 +62,7 @@ WorkPtr Backend::endCoalescing() {
   return parts.size() == 1 ? parts[0] : WorkPtr(c10::make_intrusive<BatchWork>(std::move(parts)));
 }
 
-WorkPtr Backend::groupedAllReduce(Tensors tensors, const c10d::ReduceOp& op, double prescale,
-                                  double postscale, std::chrono::milliseconds timeout) {
+WorkPtr Backend::groupedAllReduce(Tensors tensors, const GroupedOptions& options) {
   if (tensors.empty()) {
     auto operation = std::make_shared<Operation>(Call{OpType::ALLREDUCE, "all_reduce"}, 0, nullptr);
     auto work = c10::make_intrusive<Work>(ledger_, std::move(operation), tensors, tensors);
@@ -72,14 +71,16 @@ WorkPtr Backend::groupedAllReduce(Tensors tensors, const c10d::ReduceOp& op, dou
   }
   std::shared_ptr<Reducer> reducer;
   WorkPtr work = issue([&] {
-    Request request(std::move(tensors), op, prescale, postscale);
-    const Call call{OpType::ALLREDUCE, op.op_ == kAdasumOp ? "adasum" : "grouped_all_reduce",
+    Request request(std::move(tensors), options);
+    const Call call{OpType::ALLREDUCE,
+                    options.op.op_ == kAdasumOp ? "adasum" : "grouped_all_reduce",
                     request.device()};
     const BackendPtr nccl = device_.start(call.device);
     flushNcclGroup();  // kernels cannot run between the messages of an open group
     reducer = reducer_;
-    return reducer->submit(call, std::move(request),
-                           timeout == c10d::kUnsetTimeout ? ledger_->timeout() : timeout, nccl);
+    return reducer->submit(
+        call, std::move(request),
+        options.timeout == c10d::kUnsetTimeout ? ledger_->timeout() : options.timeout, nccl);
   });
   // A future's callback may call this and then wait, on the very thread that would do the work.
   reducer->progress().helpIfInside();
@@ -113,7 +114,7 @@ WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& optio
   if (options.reduceOp.op_ == kAdasumOp) {
     TORCH_CHECK_VALUE(tensors.size() == 1, "adasum: all_reduce takes one tensor; for several, use ",
                       "torch_adasum.grouped_all_reduce");
-    return groupedAllReduce(tensors, options.reduceOp, 1, 1, options.timeout);
+    return groupedAllReduce(tensors, {.op = options.reduceOp, .timeout = options.timeout});
   }
   return delegate({OpType::ALLREDUCE, "all_reduce"}, tensors, tensors,
                   [&](c10d::Backend& to) { return to.allreduce(tensors, options); });
@@ -126,7 +127,7 @@ WorkPtr Backend::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions
 WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
                                      const c10d::AllreduceCoalescedOptions& options) {
   if (isGroupable(tensors, options.reduceOp)) {
-    return groupedAllReduce(tensors, options.reduceOp, 1, 1, options.timeout);
+    return groupedAllReduce(tensors, {.op = options.reduceOp, .timeout = options.timeout});
   }
   return delegate({OpType::ALLREDUCE_COALESCED, "all_reduce"}, tensors, tensors,
                   [&](c10d::Backend& to) { return to.allreduce_coalesced(tensors, options); });

@@ -20,8 +20,17 @@ Combination combinationOf(const Reduction& reduction, const Stage& stage) {
   return combination;
 }
 
+Tally tallyOf(const Reduction& reduction, const Stage& stage, int rank) {
+  // All owners have the same dot products, so only one counts them.
+  Tally tally{rank == stage.owners[0].rank ? reduction.norms : nullptr, 0, stage.last};
+  for (size_t i = 0; i < stage.inputs.size(); ++i) {
+    tally.inputs |= stage.inputs[i].fresh ? 1U << i : 0;
+  }
+  return tally;
+}
+
 void combine(Context& context, const Operands& operands, Combination combination,
-             std::span<const int> sharers) {
+             const Tally& tally, std::span<const int> sharers) {
   Device& device = context.device;
   if (combination.op == Op::Adasum) {
     const int64_t layers = std::ssize(operands.segments);
@@ -40,7 +49,7 @@ void combine(Context& context, const Operands& operands, Combination combination
                         tableSize * int64_t{sizeof(double)}, reinterpret_cast<std::byte*>(spare),
                         [&](int count) { device.sumTables(spare, count, table); }});
     }
-    device.coefficients(table, combination.weights, spare);
+    device.coefficients(table, combination.weights, spare, tally);
     combination.op = Op::Sum;
     combination.segmentWeights = spare;
   }

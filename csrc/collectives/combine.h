@@ -9,9 +9,12 @@ namespace adasum {
 // is Adasum or one that the kernels take.
 Combination combinationOf(const Reduction& reduction, const Stage& stage);
 
+// What `rank` adds to the reduction's norms in this stage.
+Tally tallyOf(const Reduction& reduction, const Stage& stage, int rank);
+
 // Replaces this rank's input with the combination of all of `operands`. For Adasum, `sharers` are
 // the ranks that hold the rest of the same layers, this one included; each of them must call too.
 void combine(Context& context, const Operands& operands, Combination combination,
-             std::span<const int> sharers = {});
+             const Tally& tally, std::span<const int> sharers = {});
 
 }  // namespace adasum

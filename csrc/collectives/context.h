@@ -27,6 +27,9 @@ struct Reduction {
   Op op = Op::Sum;
   double prescale = 1;
   double postscale = 1;
+  // If set, two zeros for each layer, in the payload's memory. Adasum leaves there the sum of its
+  // inputs' squared norms and its result's squared norm, both after prescale.
+  double* norms = nullptr;
 };
 
 }  // namespace adasum

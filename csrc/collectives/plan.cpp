@@ -41,7 +41,7 @@ class Planner {
       }
     }
     // Each input's holders own an equal part, so that every block, or node, sends as much.
-    Partial result{{}, 0};
+    Partial result{{}, 0, insideNode};
     const int64_t count = std::ssize(inputs);
     for (int64_t i = 0; i < count; ++i) {
       const int64_t holders = std::ssize(inputs[i].holders);
@@ -55,7 +55,7 @@ class Planner {
   }
 
   Partial narrow(const Partial& input) {
-    Partial result{{}, input.ranks};
+    Partial result{{}, input.ranks, input.fresh};
     const int64_t holders = ceilDiv(std::ssize(input.holders), kMaxInputs);
     for (int64_t h = 0; h < holders; ++h) {
       result.holders.push_back({input.holders[h * kMaxInputs].rank, h, holders});

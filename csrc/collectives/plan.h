@@ -29,7 +29,8 @@ Range rangeOf(const Layout& layout, int rank, int64_t elements);
 
 struct Partial {
   Layout holders;
-  int ranks;  // that went into it
+  int ranks;          // that went into it
+  bool fresh = true;  // no Adasum has touched it yet
 };
 
 struct Stage {

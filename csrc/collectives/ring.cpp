@@ -59,7 +59,11 @@ void reduceOnRing(Context& context, const Payload& payload, const Reduction& red
     const auto partial = std::ranges::find_if(
         waiting, [&](const Segment& layer) { return layer.range.end > fold.end; });
     if (partial != waiting.begin()) {
-      combine(context, {payload.dtype(), 2, 1, {inbox}, {waiting.begin(), partial}}, combination);
+      const int64_t done = std::ssize(payload.layers()) - std::ssize(waiting);
+      const Tally tally{reduction.norms != nullptr ? reduction.norms + 2 * done : nullptr,
+                        rank == 1 ? 0b11U : 0b10U, next == 0};
+      combine(context, {payload.dtype(), 2, 1, {inbox}, {waiting.begin(), partial}}, combination,
+              tally);
       waiting = {partial, waiting.end()};
     }
   }

@@ -46,6 +46,16 @@ void Schedule::reduce(Context& context, const Payload& payload, const Reduction&
   } else {
     reduceBySlices(context, planFor(reduction), payload, reduction);
   }
+  shareNorms(context, payload, reduction);
+}
+
+void Schedule::shareNorms(Context& context, const Payload& payload,
+                          const Reduction& reduction) const {
+  if (reduction.norms != nullptr) {
+    Payload norms(DType::F64);
+    norms.addLayer(reinterpret_cast<std::byte*>(reduction.norms), 2 * std::ssize(payload.layers()));
+    reduce(context, norms, {Op::Sum});
+  }
 }
 
 void Schedule::agreeAndReduce(Context& context, const Signature& signature,
@@ -53,6 +63,7 @@ void Schedule::agreeAndReduce(Context& context, const Signature& signature,
   if (payloads.size() == 1 && goesWhole(payloads[0], reduction)) {
     reduceWhole(context, planFor(reduction)[0], payloads[0], reduction,
                 agreeDirectly(context, signature, payloads.data()));
+    shareNorms(context, payloads[0], reduction);
     return;
   }
   agree(context, signature);

@@ -21,6 +21,7 @@ class Schedule {
                       std::span<const Payload> payloads, const Reduction& reduction) const;
 
  private:
+  void shareNorms(Context& context, const Payload& payload, const Reduction& reduction) const;
   const Plan& planFor(const Reduction& reduction) const;
   bool goesWhole(const Payload& payload, const Reduction& reduction) const;
 

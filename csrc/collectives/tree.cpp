@@ -44,7 +44,8 @@ void reduceStage(Context& context, const Stage& stage, const Payload& payload,
   exchange.run();
 
   if (inputs > 1) {
-    combine(context, operands, combinationOf(reduction, stage), owners);
+    combine(context, operands, combinationOf(reduction, stage), tallyOf(reduction, stage, rank),
+            owners);
   }
 }
 
@@ -101,7 +102,8 @@ void reduceWhole(Context& context, const Stage& stage, const Payload& payload,
                  const Reduction& reduction, const Arrivals& arrivals) {
   const Operands operands{payload.dtype(), static_cast<int>(stage.inputs.size()), stage.own,
                           arrivals, payload.layers()};
-  combine(context, operands, combinationOf(reduction, stage));
+  combine(context, operands, combinationOf(reduction, stage),
+          tallyOf(reduction, stage, context.transport.rank()));
 }
 
 }  // namespace adasum

@@ -41,6 +41,13 @@ struct GramTable {
   int inputs = 0;
 };
 
+// On request, Adasum adds up two squared norms for each segment: the inputs' and the result's.
+struct Tally {
+  double* norms = nullptr;
+  unsigned inputs = 0;  // a bit for each input that counts
+  bool result = false;
+};
+
 struct Copy {
   std::byte* to;
   const std::byte* from;
@@ -59,7 +66,8 @@ class Device {
   // Adds `count` tables shaped like `result`, which lie back to back at `tables`, in order.
   virtual void sumTables(const double* tables, int count, const GramTable& result) = 0;
   // Writes a row of Adasum coefficients for each segment, for inputs scaled by `weights`.
-  virtual void coefficients(const GramTable& table, const Weights& weights, double* rows) = 0;
+  virtual void coefficients(const GramTable& table, const Weights& weights, double* rows,
+                            const Tally& tally) = 0;
   virtual void combine(const Operands& operands, const Combination& combination) = 0;
 };
 

@@ -6,6 +6,7 @@
 // runs on the coefficients c alone and takes its dot products from the inputs' Gram record.
 #pragma once
 
+#include "kernels/device.h"
 #include "kernels/gram.h"
 
 namespace adasum {
@@ -52,6 +53,25 @@ ADASUM_SHARED void applyTree(const double* gram, int inputs, double* c) {
         c[i] *= 1 - ab / (2 * (i < a.last ? aa : bb));
       }
     }
+  }
+}
+
+// applyTree for one segment of a table.
+ADASUM_SHARED void solveSegment(const GramTable& table, int64_t segment, double* c,
+                                const Tally& tally) {
+  const double* gram = table.records + segment * gramSize(table.inputs);
+  const auto add = [&](int column, Subtree part) {
+    const int exponent = static_cast<int>(gram[gramProducts(table.inputs)]);
+    tally.norms[2 * segment + column] += ldexp(dot(gram, c, part, part), exponent);
+  };
+  for (int i = 0; tally.norms != nullptr && i < table.inputs; ++i) {
+    if ((tally.inputs >> i & 1) != 0) {
+      add(0, {i, i + 1});
+    }
+  }
+  applyTree(gram, table.inputs, c);
+  if (tally.norms != nullptr && tally.result) {
+    add(1, {0, table.inputs});
   }
 }
 

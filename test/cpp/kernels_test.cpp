@@ -51,7 +51,7 @@ Array reduce(Device& device, DType dtype, const std::vector<Vector>& inputs,
   if (combination == nullptr) {
     const GramTable table{records.data(), std::ssize(lengths), count};
     device.gram(operands, table);
-    device.coefficients(table, {1, 1, 1, 1, 1, 1, 1, 1}, rows.data());
+    device.coefficients(table, {1, 1, 1, 1, 1, 1, 1, 1}, rows.data(), {});
   }
   device.combine(
       operands, combination != nullptr ? *combination : Combination{.segmentWeights = rows.data()});

@@ -107,6 +107,35 @@ TEST_CASE("the other ops scale each input once and the result once, through any 
   });
 }
 
+TEST_CASE("every rank gets the squared norms of the inputs and of the result") {
+  const int ranks = GENERATE(3, 9, 20, 65);
+  const Algorithm algorithm = GENERATE(Algorithm::Tree, Algorithm::Ring, Algorithm::Hierarchical);
+  CAPTURE(ranks, algorithm);
+  Job job(ranks, DType::F64, {40, 0, 300});
+  const int perNode = algorithm == Algorithm::Hierarchical ? 2 : 1;
+  std::ranges::generate(job.nodes, [&, rank = 0]() mutable { return rank++ / perNode; });
+  std::vector norms(ranks, std::vector<double>(6));
+  job.run([&](Context& context, const Payload& payload) {
+    const int rank = context.transport.rank();
+    Schedule(algorithm, rank, job.nodes)
+        .agreeAndReduce(context, {}, {&payload, 1},
+                        {.op = Op::Adasum, .norms = norms[rank].data()});
+  });
+  for (size_t layer = 0; layer < 3; ++layer) {
+    const auto& inputs = job.inputs[layer];
+    long double total = 0;
+    for (int first = 0; first < ranks; first += perNode) {
+      const Vector input =
+          mean({inputs.begin() + first, inputs.begin() + std::min(first + perNode, ranks)});
+      total += dot(input, input);
+    }
+    const Vector result = job.data[0][layer].values();
+    CHECK(norms[0][2 * layer] == Approx(total));
+    CHECK(norms[0][2 * layer + 1] == Approx(dot(result, result)));
+  }
+  CHECK(std::ranges::count(norms, norms[0]) == ranks);
+}
+
 TEST_CASE("the mean of large float16 values does not overflow") {
   const int ranks = GENERATE(4, 20);
   Job job(ranks, DType::F16, {200});

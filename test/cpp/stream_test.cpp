@@ -72,7 +72,7 @@ struct TwoRanks {
   }
 
   WorkPtr adasum(int rank, const Tensors& tensors) {
-    return ranks[rank]->groupedAllReduce(tensors, adasumOp(), 1, 1);
+    return ranks[rank]->groupedAllReduce(tensors, {adasumOp()});
   }
 
   ThreadNetwork hostNetwork{2};

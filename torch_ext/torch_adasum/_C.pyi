@@ -28,8 +28,9 @@ class Backend(_Backend):
         self,
         tensors: Sequence[torch.Tensor],
         op: dist.ReduceOp | dist.ReduceOp.RedOpType,
-        prescale: float,
-        postscale: float,
+        prescale: float = 1.0,
+        postscale: float = 1.0,
+        norms: torch.Tensor | None = None,
     ) -> dist.Work: ...
     def scratch_bytes(self) -> int: ...
     def close(self, patience: timedelta) -> None: ...

@@ -34,7 +34,7 @@ class Recipe:
     nodes: list[int] = dataclasses.field(default_factory=list)
 
 
-# Holding every open backend keeps its destructor, which may run under the GIL, from joining threads.
+# Holding every open backend keeps its destructor from joining threads under the GIL.
 _open: dict[C.Backend, Recipe] = {}
 
 

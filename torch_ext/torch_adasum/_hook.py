@@ -35,7 +35,7 @@ def adasum_hook(
     group = state.process_group if isinstance(state, HookState) else state
     buffer = bucket.buffer()
     layers = [buffer] if buffer.is_sparse else bucket.gradients()
-    work = backend_of(group).grouped_all_reduce(layers, ADASUM, 1.0, 1.0)
+    work = backend_of(group).grouped_all_reduce(layers, ADASUM)
 
     def whole_bucket(done: torch.futures.Future[list[torch.Tensor]]) -> torch.Tensor:
         done.value()  # raises if the reduction failed

@@ -16,8 +16,8 @@ def meet(
     """Returns a part of the store that no earlier group has used, and every rank's card.
 
     Under torchrun the store outlives groups and processes, and group names repeat, so a group made
-    after a destroy or a restart would find its predecessor's addresses. Rank 0 therefore draws a new
-    generation, and tells it to each rank under a ticket that the rank has just drawn.
+    after a destroy or a restart would find its predecessor's addresses. Rank 0 therefore draws a
+    new generation, and tells it to each rank under a ticket that the rank has just drawn.
     """
     if rank == 0:
         generation = str(store.add("generation", 1))

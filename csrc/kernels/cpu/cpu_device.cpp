@@ -119,11 +119,12 @@ void CpuDevice::sumTables(const double* tables, int count, const GramTable& resu
   }
 }
 
-void CpuDevice::coefficients(const GramTable& table, const Weights& weights, double* rows) {
+void CpuDevice::coefficients(const GramTable& table, const Weights& weights, double* rows,
+                             const Tally& tally) {
   for (int64_t segment = 0; segment < table.segments; ++segment) {
     double* row = rows + segment * table.inputs;
     std::copy_n(weights.begin(), table.inputs, row);
-    applyTree(table.records + segment * gramSize(table.inputs), table.inputs, row);
+    solveSegment(table, segment, row, tally);
   }
 }
 

@@ -53,8 +53,10 @@ class CudaDevice final : public Device {
     launch(sumGramTables, ceilDiv(result.segments, kThreads), tables, count, result);
   }
 
-  void coefficients(const GramTable& table, const Weights& weights, double* rows) override {
-    launch(findCoefficients, ceilDiv(table.segments, kThreads), table, toKernel(weights), rows);
+  void coefficients(const GramTable& table, const Weights& weights, double* rows,
+                    const Tally& tally) override {
+    launch(findCoefficients, ceilDiv(table.segments, kThreads), table, toKernel(weights), rows,
+           tally);
   }
 
   void combine(const Operands& operands, const Combination& combination) override {

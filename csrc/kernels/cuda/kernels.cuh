@@ -146,10 +146,11 @@ static __global__ void sumGramTables(const double* tables, int count, GramTable 
   }
 }
 
-static __global__ void findCoefficients(GramTable table, KernelWeights weights, double* rows) {
+static __global__ void findCoefficients(GramTable table, KernelWeights weights, double* rows,
+                                        Tally tally) {
   const int64_t segment = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   if (segment < table.segments) {
-    applyTree(table.records + segment * gramSize(table.inputs), table.inputs, weights.values);
+    solveSegment(table, segment, weights.values, tally);
     for (int i = 0; i < table.inputs; ++i) {
       rows[segment * table.inputs + i] = weights.values[i];
     }

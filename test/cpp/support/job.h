@@ -23,8 +23,9 @@ class CountingDevice final : public Device {
   void sumTables(const double* tables, int count, const GramTable& result) override {
     cpu_.sumTables(tables, count, result);
   }
-  void coefficients(const GramTable& table, const Weights& weights, double* rows) override {
-    cpu_.coefficients(table, weights, rows);
+  void coefficients(const GramTable& table, const Weights& weights, double* rows,
+                    const Tally& tally) override {
+    cpu_.coefficients(table, weights, rows, tally);
   }
   void combine(const Operands& operands, const Combination& combination) override {
     count(operands, operands.count);

@@ -182,8 +182,9 @@ class QueuedKernels final : public Device {
   void sumTables(const double* tables, int count, const GramTable& result) override {
     enqueue(device_, [=] { CpuDevice().sumTables(tables, count, result); });
   }
-  void coefficients(const GramTable& table, const Weights& weights, double* rows) override {
-    enqueue(device_, [=] { CpuDevice().coefficients(table, weights, rows); });
+  void coefficients(const GramTable& table, const Weights& weights, double* rows,
+                    const Tally& tally) override {
+    enqueue(device_, [=] { CpuDevice().coefficients(table, weights, rows, tally); });
   }
   void combine(const Operands& operands, const Combination& combination) override {
     later(operands,
