@@ -149,8 +149,9 @@ def test_in_a_stock_job_through_a_group_of_its_own(size):
     advice = r"got one with 'gloo'.*new_group\(backend='adasum'\)"
     with pytest.raises(ValueError, match=advice):
         HookState(dist.group.WORLD)
+    ddp = wrap()
     with pytest.raises(ValueError, match=advice):
-        wrap()(batch(0, 0)).backward()
+        ddp(batch(0, 0)).backward()
 
 
 @pytest.mark.ranks(2)

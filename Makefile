@@ -1,0 +1,80 @@
+# `make demo` and `make test` make and reuse .venv, with the package installed in it.
+PYTHON ?= python3
+VENV ?= .venv
+BUILD ?= build/dev
+TORCH ?= torch
+
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+ifeq ($(shell command -v nvidia-smi),)
+# With no GPU to run on, one architecture is enough to check that the CUDA code builds.
+export TORCH_CUDA_ARCH_LIST ?= 9.0
+endif
+
+PIP := $(VENV)/bin/python -m pip install --quiet
+TORCHRUN := tools/on-loopback $(VENV)/bin/torchrun --standalone --local-addr 127.0.0.1
+SOURCES := CMakeLists.txt setup.py pyproject.toml $(shell find csrc -type f)
+CXX_FILES := $(shell find csrc test -regex '.*\.\(cpp\|h\|inc\|cu\|cuh\)')
+
+.PHONY: demo test lint format bench conformance test-gpu test-versions test-install packages
+
+demo: $(VENV)/.package $(VENV)/.demo
+	@python -m torch_adasum
+	@OMP_NUM_THREADS=1 $(TORCHRUN) --nproc-per-node 8 examples/digits.py
+
+test: packages $(VENV)/.package $(VENV)/.test
+	cmake $(BUILD) -DADASUM_TESTS=ON --log-level=WARNING
+	cmake --build $(BUILD) --target core_tests stream_tests
+	$(BUILD)/test/cpp/core_tests
+	$(BUILD)/test/cpp/stream_tests
+	tools/on-loopback pytest -q
+
+lint: packages $(VENV)/.package $(VENV)/.test $(VENV)/.lint
+	clang-format --dry-run --Werror $(CXX_FILES)
+	ruff format --check
+	ruff check
+	mypy
+	cmake $(BUILD) -DADASUM_TESTS=ON --log-level=WARNING
+	python tools/tidy.py $(BUILD)
+
+format: $(VENV)/.lint
+	clang-format -i $(CXX_FILES)
+	ruff format
+
+bench: $(VENV)/.package $(VENV)/.test
+	$(TORCHRUN) --nproc-per-node 2 -m torch_adasum.bench
+
+conformance: $(VENV)/.package $(VENV)/.test
+	tools/on-loopback python test/conformance.py
+
+# Offline, with the torch, pytest and hypothesis that $(PYTHON) already has.
+test-gpu: export PYTHONPATH := $(abspath build/gpu/site)
+test-gpu: PATH := $(subst $(abspath $(VENV))/bin:,,$(PATH))
+test-gpu:
+	$(PYTHON) -m pip install --quiet --no-index --no-build-isolation --no-deps --upgrade --target build/gpu/site .
+	$(PYTHON) -m torch_adasum
+	$(PYTHON) -m pytest -q test/python/test_cuda.py
+	$(PYTHON) benchmarks/kernels.py --device cuda
+
+test-versions:
+	PYTHON=$(PYTHON) test/versions.sh
+
+test-install:
+	PYTHON=$(PYTHON) test/install.sh
+
+packages:
+	@tools/need-packages g++ catch2 ccache iproute2
+
+$(VENV)/.torch:
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) --upgrade 'pip>=25.1'
+	$(PIP) '$(TORCH)' 'setuptools>=77' cmake ninja
+	@touch $@
+
+$(VENV)/.demo $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml $(VENV)/.torch
+	$(PIP) --group $*
+	@touch $@
+
+$(VENV)/.package: $(SOURCES) $(VENV)/.torch
+	@echo "Building torch-adasum; the first time takes a few minutes."
+	ADASUM_BUILD_DIR=$(abspath $(BUILD)) $(PIP) --no-build-isolation --editable .
+	@touch $@

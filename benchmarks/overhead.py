@@ -1,0 +1,56 @@
+"""What the standard calls cost through this backend, beside stock Gloo. Start it with torchrun."""
+
+import warnings
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+from torch_adasum import grouped_all_reduce
+from torch_adasum.bench._timing import median_seconds
+
+
+def report(name, calls, rounds, repeats=1):
+    seconds = median_seconds(calls, rounds, warmup=5, repeats=repeats)
+    (stock_name, stock), (_, ours) = seconds.items()
+    if dist.get_rank() == 0:
+        print(
+            f"{name:<24}{stock_name:>16}{stock * 1e6:12.0f}{ours * 1e6:12.0f}"
+            f"{(ours - stock) * 1e6:+12.0f}{ours / stock:8.3f}",
+            flush=True,
+        )
+
+
+def main():
+    warnings.simplefilter("ignore", FutureWarning)
+    dist.init_process_group("gloo")
+    groups = {name: dist.new_group(backend=name) for name in ("gloo", "adasum")}
+    if dist.get_rank() == 0:
+        print(f"{'# call':<24}{'beside':>16}{'its us':>12}{'our us':>12}{'more':>12}{'ratio':>8}")
+
+    def compare(name, call, rounds):
+        report(name, {key: partial(call, group=group) for key, group in groups.items()}, rounds)
+
+    compare("barrier", dist.barrier, 2000)
+    for label, size, rounds in [("4K", 4 << 10, 1000), ("1M", 1 << 20, 300), ("16M", 16 << 20, 60)]:
+        part, whole = torch.zeros(size // 4), torch.zeros(dist.get_world_size() * size // 4)
+        compare(f"all_reduce {label}", partial(dist.all_reduce, part), rounds)
+        compare(f"broadcast {label}", partial(dist.broadcast, part, 0), rounds)
+        compare(f"all_gather {label}", partial(dist.all_gather_into_tensor, whole, part), rounds)
+        compare(f"reduce_scatter {label}", partial(dist.reduce_scatter_tensor, part, whole), rounds)
+
+    tensors = [torch.zeros(1024) for _ in range(200)]
+    grouped = partial(grouped_all_reduce, tensors, group=groups["adasum"])
+
+    def one_by_one():
+        for tensor in tensors:
+            dist.all_reduce(tensor, group=groups["adasum"])
+
+    coalesced = partial(dist.all_reduce_coalesced, tensors, group=groups["gloo"])
+    report("grouped 200 x 4K", {"200 calls": one_by_one, "grouped": grouped}, 10)
+    report("grouped 200 x 4K", {"gloo coalesced": coalesced, "grouped": grouped}, 200)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
