@@ -39,8 +39,12 @@ add_library(adasum_core STATIC
   csrc/collectives/schedule.cpp
   csrc/collectives/summary.cpp
   csrc/collectives/tree.cpp
+  csrc/collectives/window.cpp
   csrc/kernels/cpu/cpu_device.cpp
-  csrc/kernels/cpu/dispatch.cpp)
+  csrc/kernels/cpu/dispatch.cpp
+  csrc/transport/shared_memory_transport.cpp
+  csrc/transport/shared_segment.cpp
+  csrc/transport/thread_pool.cpp)
 target_link_libraries(adasum_core PUBLIC Threads::Threads)
 set_target_properties(adasum_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
@@ -81,9 +85,10 @@ if(ADASUM_TORCH_DIR)
     csrc/backend/roll_call.cpp
     csrc/backend/routing.cpp
     csrc/backend/stand_ins.cpp
-    csrc/backend/thread_pool.cpp
+    csrc/backend/watchdog.cpp
     csrc/backend/work.cpp
-    csrc/transport/c10d_transport.cpp
+    csrc/transport/gloo_transport.cpp
+    csrc/transport/nccl_transport.cpp
     csrc/transport/staged_transport.cpp)
   target_link_libraries(adasum_backend PUBLIC adasum_core torch)
 
@@ -92,8 +97,24 @@ if(ADASUM_TORCH_DIR)
   target_link_libraries(_C PRIVATE adasum_backend -ltorch_python)
   set_target_properties(_C PROPERTIES PREFIX "" SUFFIX ${ADASUM_MODULE_SUFFIX})
   # Torch's headers take far longer to compile than the files that include them.
-  set_target_properties(adasum_backend _C PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 9)
+  set_target_properties(adasum_backend _C PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 10)
   install(TARGETS _C LIBRARY DESTINATION .)
+
+  set(MPI_CXX_SKIP_MPICXX ON)
+  find_package(MPI QUIET COMPONENTS CXX)
+  if(MPI_FOUND)
+    add_library(_mpi MODULE
+      csrc/transport/mpi/bindings.cpp
+      csrc/transport/mpi/communicator.cpp
+      csrc/transport/mpi/mpi_backend.cpp
+      csrc/transport/mpi/mpi_transport.cpp
+      csrc/transport/mpi/poller.cpp)
+    target_include_directories(_mpi SYSTEM PRIVATE ${ADASUM_PYTHON_INCLUDE})
+    target_link_libraries(_mpi PRIVATE adasum_core torch -ltorch_python MPI::MPI_CXX)
+    set_target_properties(_mpi PROPERTIES
+      PREFIX "" SUFFIX ${ADASUM_MODULE_SUFFIX} UNITY_BUILD ON INSTALL_RPATH_USE_LINK_PATH ON)
+    install(TARGETS _mpi LIBRARY DESTINATION .)
+  endif()
 
   if(ADASUM_CUDA_TARGETS)
     set(CMAKE_CUDA_ARCHITECTURES OFF)

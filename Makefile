@@ -16,6 +16,8 @@ SOURCES := CMakeLists.txt setup.py pyproject.toml $(shell find csrc -type f)
 CXX_FILES := $(shell find csrc test -regex '.*\.\(cpp\|h\|inc\|cu\|cuh\)')
 
 .PHONY: demo test lint format bench conformance test-gpu test-versions test-install packages
+.PHONY: test-multinode test-sanitizers soak FORCE
+.NOTPARALLEL:
 
 demo: $(VENV)/.package $(VENV)/.demo
 	@python -m torch_adasum
@@ -55,14 +57,23 @@ test-gpu:
 	$(PYTHON) -m pytest -q test/python/test_cuda.py
 	$(PYTHON) benchmarks/kernels.py --device cuda
 
-test-versions:
+test-multinode: packages $(VENV)/.package $(VENV)/.test
+	test/multinode/run.sh
+
+soak: packages $(VENV)/.package $(VENV)/.test
+	tools/on-loopback pytest -q -s -m soak
+
+test-sanitizers: packages $(VENV)/.torch
+	test/sanitizers.sh
+
+test-versions: packages
 	PYTHON=$(PYTHON) test/versions.sh
 
 test-install:
 	PYTHON=$(PYTHON) test/install.sh
 
 packages:
-	@tools/need-packages g++ catch2 ccache iproute2
+	@tools/need-packages g++ catch2 ccache iproute2 libopenmpi-dev openmpi-bin
 
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)
@@ -70,11 +81,15 @@ $(VENV)/.torch:
 	$(PIP) '$(TORCH)' 'setuptools>=77' cmake ninja
 	@touch $@
 
+$(VENV)/.compilers: $(VENV)/.torch FORCE
+	@{ command -v mpicxx; command -v nvcc; true; } >$@.new; cmp -s $@.new $@ || mv $@.new $@
+
 $(VENV)/.demo $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml $(VENV)/.torch
 	$(PIP) --group $*
 	@touch $@
 
-$(VENV)/.package: $(SOURCES) $(VENV)/.torch
+# Installing MPI or nvcc later brings a rebuild.
+$(VENV)/.package: $(SOURCES) $(VENV)/.torch $(VENV)/.compilers
 	@echo "Building torch-adasum; the first time takes a few minutes."
 	ADASUM_BUILD_DIR=$(abspath $(BUILD)) $(PIP) --no-build-isolation --editable .
 	@touch $@

@@ -15,6 +15,8 @@ struct Accelerator {
   std::function<std::unique_ptr<Device>(c10::Device)> makeKernels;
   // Whether the current stream is being recorded into a graph.
   std::function<bool()> capturing = [] { return false; };
+  // Lets a background thread ask about events without spoiling another thread's recording.
+  std::function<void()> ignoreCaptures = [] {};
 };
 
 // The build links either cuda.cpp or no_cuda.cpp.

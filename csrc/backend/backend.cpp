@@ -1,20 +1,23 @@
 #include "backend/backend.h"
 
-#include "transport/c10d_transport.h"
-
 namespace adasum {
 
 Backend::Backend(Setup setup)
-    : c10d::Backend(setup.gloo->getRank(), setup.gloo->getSize()),
-      gloo_(std::move(setup.gloo)),
-      ledger_(std::make_shared<Ledger>(Ledger::Setup{rank_, size_, std::move(setup.store),
+    : c10d::Backend(setup.native->getRank(), setup.native->getSize()),
+      native_(std::move(setup.native)),
+      transport_(std::move(setup.transport)),
+      ledger_(std::make_shared<Ledger>(Ledger::Setup{RollCall(setup.store, rank_, size_),
                                                      setup.timeout, setup.settings.blockingWait,
                                                      [this] { disconnect(); }})),
-      host_(c10::make_intrusive<HostCollectives>(ledger_, gloo_)),
+      host_(c10::make_intrusive<HostCollectives>(ledger_, native_,
+                                                 transport_->traits().takesDeviceMemory)),
       device_(ledger_, setup.accelerator, std::move(setup.makeNccl)),
-      reducer_(std::make_shared<Reducer>(ledger_, std::make_unique<C10dTransport>(gloo_, at::kCPU),
-                                         setup.settings, setup.accelerator)),
-      split_(std::move(setup.split)) {}
+      reducer_(std::make_shared<Reducer>(ledger_, transport_, setup.settings, setup.accelerator)),
+      split_(std::move(setup.split)) {
+  if (setup.settings.watchdog) {
+    watchdog_.emplace(ledger_, RollCall(setup.store, rank_, size_), *transport_, setup.accelerator);
+  }
+}
 
 Backend::~Backend() {
   try {
@@ -25,7 +28,8 @@ Backend::~Backend() {
 }
 
 void Backend::disconnect() {
-  disconnectGloo(*gloo_);
+  transport_->disconnect();
+  host_->cancelOpenReceives();
   if (const BackendPtr nccl = device_.nccl()) {
     nccl->abort();
   }
@@ -50,42 +54,49 @@ void Backend::shutdown() {
 
 void Backend::abort() {
   ledger_->abort("it was aborted");
-  close({});
+  if (!insideCallbackOf(*ledger_)) {
+    close({});
+  }
 }
 
 void Backend::close(std::chrono::milliseconds patience) {
   if (closed_) {
     return;
   }
+  TORCH_CHECK(!insideCallbackOf(*ledger_),
+              "adasum: a group cannot be destroyed from a callback of its own future");
+  const auto abortUnfinished = [&] {
+    if (!ledger_->pending().empty()) {
+      ledger_->abort("it was destroyed with calls unfinished");
+    }
+  };
   drain(Clock::now() + patience);
-  if (!ledger_->pending().empty()) {
-    ledger_->abort("it was destroyed with calls unfinished");
-  }
-
-  std::unique_lock lock(issuing_);
-  if (closed_) {
+  abortUnfinished();
+  if (const std::scoped_lock lock(issuing_); closed_.exchange(true)) {
     return;
   }
-  TORCH_CHECK(!reducer_->progress().inside() && !host_->waiters().inside(),
-              "adasum: a group cannot be destroyed from a callback of its own future");
-  closed_ = true;
-  lock.unlock();
-
-  // Anything that slipped in meanwhile, and the callbacks that Gloo's threads still owe.
-  if (!ledger_->pending().empty()) {
-    ledger_->abort("it was destroyed with calls unfinished");
-  }
+  abortUnfinished();  // calls that slipped in meanwhile
   for (const OperationPtr& operation : ledger_->pending()) {
     operation->blockThread();
   }
+
+  watchdog_.reset();
+  const bool failed = ledger_->broken();
   ledger_->close();
-  reducer_->progress().join();
+  reducer_->join();
   host_->waiters().join();
-  device_.shutdown();
+  device_.shutdown(failed);
+  if (failed && !transport_->traits().releasesOnFailure) {
+    static auto& abandoned = *new std::vector<std::shared_ptr<Reducer>>;
+    static std::mutex mutex;
+    const std::scoped_lock lock(mutex);
+    abandoned.push_back(reducer_);
+  }
   // Python may keep this object for long; its threads, sockets and memory go now.
   reducer_.reset();
   host_.reset();
-  gloo_.reset();
+  transport_.reset();
+  native_.reset();
   lastSplit_.reset();
 }
 
@@ -96,11 +107,7 @@ int64_t Backend::scratchBytes() {
 }
 
 c10d::ErrorType Backend::getError() {
-  if (ledger_->broken()) {
-    return c10d::ErrorType::COMM_ERROR;
-  }
-  const BackendPtr nccl = device_.nccl();
-  return nccl ? nccl->getError() : c10d::ErrorType::SUCCESS;
+  return ledger_->broken() ? c10d::ErrorType::COMM_ERROR : c10d::ErrorType::SUCCESS;
 }
 
 c10::intrusive_ptr<Backend::Options> Backend::getBackendOptions() {
@@ -112,7 +119,7 @@ c10::intrusive_ptr<Backend::Options> Backend::getBackendOptions() {
 void Backend::setTimeout(std::chrono::milliseconds timeout) {
   issue([&] {
     ledger_->setTimeout(timeout);
-    gloo_->setTimeout(timeout);
+    native_->setTimeout(timeout);
     if (const BackendPtr nccl = device_.nccl()) {
       nccl->setTimeout(timeout);
     }
@@ -137,6 +144,10 @@ BackendPtr Backend::split(const c10::intrusive_ptr<c10d::Store>& store,
   if (lastSplitStore_.lock() != store) {
     lastSplit_ = split_(store, ranks, options->group_name, options->timeout);
     lastSplitStore_ = store;
+    // As on NCCL, so that the child's first messages need not involve all of its ranks.
+    if (bound_device_id_) {
+      lastSplit_->eagerConnectSingleDevice(*bound_device_id_);
+    }
   }
   return lastSplit_;
 }

@@ -3,6 +3,7 @@
 #include "backend/device_collectives.h"
 #include "backend/host_collectives.h"
 #include "backend/reducer.h"
+#include "backend/watchdog.h"
 
 namespace adasum {
 
@@ -19,7 +20,8 @@ class Backend final : public c10d::Backend {
     c10::intrusive_ptr<c10d::Store> store;
     std::chrono::milliseconds timeout;
     Settings settings;
-    BackendPtr gloo;
+    BackendPtr native;                     // Gloo or MPI
+    std::shared_ptr<Transport> transport;  // for host memory
     Accelerator accelerator;
     std::function<BackendPtr()> makeNccl;
     Split split;
@@ -28,7 +30,7 @@ class Backend final : public c10d::Backend {
   explicit Backend(Setup setup);
   ~Backend() override;
 
-  WorkPtr groupedAllReduce(Tensors tensors, const GroupedOptions& options);
+  WorkPtr groupedAllReduce(Tensors tensors, GroupedOptions options);
 
 #include "backend/calls.inc"
   WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override;
@@ -72,15 +74,18 @@ class Backend final : public c10d::Backend {
   bool drain(Clock::time_point deadline);
   void disconnect();
 
-  BackendPtr gloo_;
+  BackendPtr native_;
+  std::shared_ptr<Transport> transport_;
   std::shared_ptr<Ledger> ledger_;
   c10::intrusive_ptr<HostCollectives> host_;
   DeviceCollectives device_;
   std::shared_ptr<Reducer> reducer_;
+  std::optional<Watchdog> watchdog_;
 
   // Makes the order of sequence numbers the order in which calls reach Gloo, NCCL and the Reducer.
   std::mutex issuing_;
   std::optional<std::vector<WorkPtr>> batch_;
+  int64_t skipped_ = 0;  // see Request
   std::atomic<bool> closed_ = false;
 
   Split split_;

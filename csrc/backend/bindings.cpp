@@ -4,9 +4,12 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include <csignal>
+
 #include "backend/backend.h"
 #include "backend/batch_work.h"
 #include "backend/kernel_probe.h"
+#include "transport/gloo_transport.h"
 
 namespace adasum {
 namespace {
@@ -17,14 +20,23 @@ using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 std::atomic<unsigned long> mainThread = 0;
 
-void handleSignals() {
-  // Python runs handlers on the main thread only.
-  if (PyThread_get_thread_ident() == mainThread) {
-    const py::gil_scoped_acquire gil;
-    if (PyErr_CheckSignals() != 0) {
-      throw py::error_already_set();
-    }
+// Only Ctrl-C with its usual meaning ends a wait. Other handlers, which may make calls of their
+// own, run after it, as they do on the stock backends.
+void raiseKeyboardInterrupt() {
+  if (PyThread_get_thread_ident() != mainThread) {
+    return;
   }
+  const py::gil_scoped_acquire gil;
+  if (PyOS_InterruptOccurred() == 0) {
+    return;
+  }
+  const auto signal = py::module_::import("signal");
+  if (!signal.attr("getsignal")(SIGINT).is(signal.attr("default_int_handler"))) {
+    PyErr_SetInterrupt();  // asking has cleared it
+    return;
+  }
+  PyErr_SetNone(PyExc_KeyboardInterrupt);
+  throw py::error_already_set();
 }
 
 // Torch's own binding of exception() cannot return one to Python.
@@ -46,6 +58,22 @@ void bindWork(py::module_& module, const char* name) {
   py::class_<T, c10d::Work, c10::intrusive_ptr<T>>(module, name).def("exception", &exceptionOf);
 }
 
+void bindTransports(py::module_& module) {
+  const py::class_<Transport, std::shared_ptr<Transport>> transport(module, "Transport");
+  py::class_<SharedSegment, std::shared_ptr<SharedSegment>>(module, "SharedSegment")
+      .def(py::init<int, int, int>(), "file"_a, "seat"_a, "seats"_a);
+  module.def("gloo_transport",
+             [](BackendPtr gloo, std::shared_ptr<SharedSegment> segment,
+                std::vector<int> neighbours) -> std::shared_ptr<Transport> {
+               auto sockets = std::make_shared<GlooTransport>(std::move(gloo));
+               if (!segment) {
+                 return sockets;
+               }
+               return std::make_shared<SharedMemoryTransport>(
+                   std::move(segment), std::move(neighbours), std::move(sockets));
+             });
+}
+
 void bindBackend(py::module_& module) {
   py::enum_<Algorithm>(module, "Algorithm")
       .value("tree", Algorithm::Tree)
@@ -53,30 +81,32 @@ void bindBackend(py::module_& module) {
       .value("hierarchical", Algorithm::Hierarchical);
 
   py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
-      .def(
-          py::init([](c10::intrusive_ptr<c10d::Store> store, std::chrono::milliseconds timeout,
-                      Algorithm algorithm, std::vector<int> nodeOfRank, bool blockingWait,
-                      BackendPtr gloo, std::function<BackendPtr()> makeNccl, Backend::Split split) {
-            return c10::make_intrusive<Backend>(
-                Backend::Setup{.store = std::move(store),
-                               .timeout = timeout,
-                               .settings = {algorithm, std::move(nodeOfRank), blockingWait},
-                               .gloo = std::move(gloo),
-                               .accelerator = cudaAccelerator(),
-                               .makeNccl = std::move(makeNccl),
-                               .split = std::move(split)});
-          }),
-          py::kw_only(), "store"_a, "timeout"_a, "algorithm"_a, "node_of_rank"_a, "blocking_wait"_a,
-          "gloo"_a, "make_nccl"_a, "split"_a)
+      .def(py::init([](c10::intrusive_ptr<c10d::Store> store, std::chrono::milliseconds timeout,
+                       Algorithm algorithm, std::vector<int> nodeOfRank, bool blockingWait,
+                       bool watchdog, BackendPtr native, std::shared_ptr<Transport> transport,
+                       std::function<BackendPtr()> makeNccl, Backend::Split split) {
+             return c10::make_intrusive<Backend>(Backend::Setup{
+                 .store = std::move(store),
+                 .timeout = timeout,
+                 .settings = {algorithm, std::move(nodeOfRank), blockingWait, watchdog},
+                 .native = std::move(native),
+                 .transport = std::move(transport),
+                 .accelerator = cudaAccelerator(),
+                 .makeNccl = std::move(makeNccl),
+                 .split = std::move(split)});
+           }),
+           py::kw_only(), "store"_a, "timeout"_a, "algorithm"_a, "node_of_rank"_a,
+           "blocking_wait"_a, "watchdog"_a, "native"_a, "transport"_a, "make_nccl"_a, "split"_a)
       .def(
           "grouped_all_reduce",
           [](Backend& self, Tensors tensors, const c10d::ReduceOp& op, double prescale,
-             double postscale, std::optional<at::Tensor> norms) {
-            return self.groupedAllReduce(std::move(tensors),
-                                         {op, prescale, postscale, std::move(norms)});
+             double postscale, std::optional<at::Tensor> norms, bool awaited) {
+            return self.groupedAllReduce(
+                std::move(tensors),
+                {op, prescale, postscale, std::move(norms), c10d::kUnsetTimeout, awaited});
           },
           "tensors"_a, "op"_a, "prescale"_a = 1.0, "postscale"_a = 1.0, "norms"_a = py::none(),
-          WithoutGil())
+          "awaited"_a = false, WithoutGil())
       // Torch calls this on ranks outside a new group. Subgroups connect by themselves.
       .def("perform_nocolor_split", [](Backend&, const py::object&) {})
       .def("scratch_bytes", &Backend::scratchBytes, WithoutGil())
@@ -91,7 +121,7 @@ PYBIND11_MODULE(_C, module) {
   py::module_::import("torch.distributed");
   mainThread =
       py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>();
-  setInterruptCheck(handleSignals);
+  setInterruptCheck(raiseKeyboardInterrupt);
   py::register_local_exception_translator([](std::exception_ptr error) {
     try {
       std::rethrow_exception(std::move(error));
@@ -102,6 +132,7 @@ PYBIND11_MODULE(_C, module) {
 
   bindWork<Work>(module, "Work");
   bindWork<BatchWork>(module, "BatchWork");
+  bindTransports(module);
   bindBackend(module);
   module.def("instruction_set", [] { return supportedLoops().front()->name; });
 

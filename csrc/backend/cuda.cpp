@@ -1,4 +1,5 @@
 #include <ATen/ATen.h>
+#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <c10/cuda/CUDAStream.h>
 
@@ -13,7 +14,12 @@ namespace {
 // Torch's allocators hand a block out again only in the order of the stream that it was used on.
 class TorchRuntime final : public CudaRuntime {
  public:
-  explicit TorchRuntime(c10::Device device) : device_(device) {}
+  explicit TorchRuntime(c10::Device device) : device_(device) {
+    // Torch's NCCL backend shows that allocator every buffer, and it knows no slices of blocks.
+    TORCH_CHECK(c10::cuda::CUDACachingAllocator::name() != "cudaMallocAsync",
+                "adasum: the cudaMallocAsync allocator is not supported; take it out of "
+                "PYTORCH_CUDA_ALLOC_CONF");
+  }
 
   void* stream() override { return c10::cuda::getCurrentCUDAStream(device_.index()).stream(); }
 
@@ -46,6 +52,11 @@ Accelerator cudaAccelerator() {
           [] {
             return c10::cuda::currentStreamCaptureStatusMayInitCtx() !=
                    c10::cuda::CaptureStatus::None;
+          },
+      .ignoreCaptures =
+          [] {
+            auto mode = cudaStreamCaptureModeRelaxed;
+            C10_CUDA_CHECK(cudaThreadExchangeStreamCaptureMode(&mode));
           }};
 }
 

@@ -37,14 +37,15 @@ BackendPtr DeviceCollectives::nccl() const {
   return nccl_;
 }
 
-void DeviceCollectives::shutdown() {
+void DeviceCollectives::shutdown(bool failed) {
   BackendPtr nccl;
   {
     const std::scoped_lock lock(starting_, mutex_);
     nccl = std::move(nccl_);
   }
   if (nccl) {
-    nccl->shutdown();
+    // A communicator that was still starting has missed the first abort.
+    failed ? nccl->abort() : nccl->shutdown();
   }
 }
 
@@ -67,18 +68,28 @@ WorkPtr DeviceCollectives::run(const Call& call, const Tensors& inputs, const Te
 
 WorkPtr DeviceCollectives::endGroup() {
   const std::optional<Group> group = std::exchange(group_, std::nullopt);
-  return group ? follow(group->call, group->inputs, group->outputs, nccl()->endCoalescing())
-               : WorkPtr();
+  if (!group) {
+    return {};
+  }
+  try {
+    return follow(group->call, group->inputs, group->outputs, nccl()->endCoalescing());
+  } catch (const std::exception& failure) {
+    // Torch's NCCL backend would take every later call for a part of this group.
+    ledger_->abort(causeOf(failure));
+    throw;
+  }
 }
 
 // NCCL returns no Work for a call that it ran on the current stream.
 WorkPtr DeviceCollectives::follow(const Call& call, const Tensors& inputs, const Tensors& outputs,
                                   const WorkPtr& native) {
   const c10::DeviceGuard guard(call.device);
-  if (accelerator_.capturing()) {
-    return native;  // events inside a graph cannot be asked about
-  }
-  const OperationPtr operation = ledger_->open(call, std::make_unique<Fence>(call.device, nccl()));
+  auto fence = std::make_unique<Fence>(call.device);
+  // Events inside a graph cannot be asked about, so such a call stays out of the ledger.
+  const OperationPtr operation =
+      accelerator_.capturing()
+          ? std::make_shared<Operation>(call, ledger_->sequence(), std::move(fence))
+          : ledger_->open(call, std::move(fence));
   auto work = c10::make_intrusive<Work>(ledger_, operation, inputs, outputs);
   work->publishOnStream(native);
   operation->finish();

@@ -17,7 +17,7 @@ class DeviceCollectives {
   BackendPtr start(c10::Device device);
   // Null until started.
   BackendPtr nccl() const;
-  void shutdown();
+  void shutdown(bool failed);
 
   // `issue` makes the call on NCCL. Returns null if the call joins a group, as NCCL does.
   WorkPtr run(const Call& call, const Tensors& inputs, const Tensors& outputs, bool grouped,

@@ -9,14 +9,15 @@ c10::Stream currentStream(c10::Device device) {
   return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
 }
 
-c10::Stream pooledStream(c10::Device device) {
-  // High priority, so that short kernels between messages do not queue behind the backward pass.
-  return c10::impl::VirtualGuardImpl(device.type())
-      .getStreamFromGlobalPool(device, /*isHighPriority=*/true);
+c10::Stream pooledStream(c10::Device device, bool urgent) {
+  return c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device, urgent);
 }
 
-Fence::Fence(c10::Device device, BackendPtr native)
-    : device_(device), native_(std::move(native)), event_(device.type()) {}
+void stayOn(c10::Device device) {
+  if (!device.is_cpu()) {
+    c10::impl::VirtualGuardImpl(device.type()).setDevice(device);
+  }
+}
 
 void Fence::place(WorkPtr work) {
   const std::scoped_lock lock(mutex_);
@@ -30,11 +31,14 @@ bool Fence::reached() {
   // Or a query from a thread that never chose a device would start a context on device 0.
   const c10::DeviceGuard guard(device_);
   const std::scoped_lock lock(mutex_);
-  return work_ ? work_->isCompleted() : event_.was_marked_for_recording() && event_.query();
-}
-
-bool Fence::sound() const {
-  return native_->getError() == c10d::ErrorType::SUCCESS;
+  if (!work_) {
+    return event_.was_marked_for_recording() && event_.query();
+  }
+  const bool completed = work_->isCompleted();
+  if (const auto error = work_->exception()) {
+    std::rethrow_exception(error);
+  }
+  return completed;
 }
 
 void Fence::blockCurrentStream() {

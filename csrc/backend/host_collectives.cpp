@@ -62,7 +62,7 @@ Tensors HostCollectives::splitByRank(const at::Tensor& whole, const at::Tensor& 
 WorkPtr HostCollectives::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
   StandIns standIns;
   Tensors data = movable(standIns.of(tensors, kUpdate));
-  const WorkPtr native = gloo_->broadcast(data, options);
+  const WorkPtr native = native_->broadcast(data, options);
   return follow({OpType::BROADCAST, "broadcast"}, std::move(standIns), {native});
 }
 
@@ -72,7 +72,7 @@ WorkPtr HostCollectives::sumInPlace(Tensors& tensors, c10d::AllreduceOptions opt
   if (takeAverage(options.reduceOp)) {
     divideAfterwards(standIns, data, size_);
   }
-  return gloo_->allreduce(data, options);
+  return native_->allreduce(data, options);
 }
 
 WorkPtr HostCollectives::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
@@ -99,16 +99,16 @@ WorkPtr HostCollectives::reduce(Tensors& tensors, const c10d::ReduceOptions& opt
   if (takeAverage(plain.reduceOp) && rank_ == options.rootRank) {
     divideAfterwards(standIns, data, size_);
   }
-  const WorkPtr native = gloo_->reduce(data, plain);
+  const WorkPtr native = native_->reduce(data, plain);
   return follow({OpType::REDUCE, "reduce"}, std::move(standIns), {native});
 }
 
 WorkPtr HostCollectives::allgather(TensorLists& outputs, Tensors& inputs,
                                    const c10d::AllgatherOptions& options) {
-  StandIns standIns;
+  StandIns standIns(movesDeviceMemory_);
   TensorLists to = movable(standIns.of(outputs, kWrite));
   Tensors from = movable(standIns.of(inputs, kRead));
-  const WorkPtr native = gloo_->allgather(to, from, options);
+  const WorkPtr native = native_->allgather(to, from, options);
   return follow({OpType::ALLGATHER, "all_gather"}, std::move(standIns), {native});
 }
 
@@ -124,14 +124,14 @@ WorkPtr HostCollectives::allgather_coalesced(TensorLists& outputs, Tensors& inpu
   StandIns standIns;
   TensorLists to = movable(standIns.of(outputs, kWrite));
   Tensors from = movable(standIns.of(inputs, kRead));
-  const WorkPtr native = gloo_->allgather_coalesced(to, from, options);
+  const WorkPtr native = native_->allgather_coalesced(to, from, options);
   return follow({OpType::ALLGATHER_COALESCED, "all_gather"}, std::move(standIns), {native});
 }
 
 WorkPtr HostCollectives::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                                          const c10d::AllgatherOptions& options) {
   TORCH_CHECK_VALUE(outputs.size() == inputs.size(), "adasum: each input needs one output");
-  StandIns standIns;
+  StandIns standIns(movesDeviceMemory_);
   const Tensors from = standIns.of(inputs, kRead);
   TensorLists to;
   for (size_t i = 0; i < from.size(); ++i) {
@@ -141,40 +141,40 @@ WorkPtr HostCollectives::allgather_into_tensor_coalesced(Tensors& outputs, Tenso
   for (size_t i = 0; i < from.size(); ++i) {
     TensorLists parts{movable(to[i])};
     Tensors own{movable(from[i])};
-    natives.push_back(gloo_->allgather(parts, own, options));
+    natives.push_back(native_->allgather(parts, own, options));
   }
   return follow({OpType::_ALLGATHER_BASE, "all_gather"}, std::move(standIns), natives);
 }
 
 WorkPtr HostCollectives::gather(TensorLists& outputs, Tensors& inputs,
                                 const c10d::GatherOptions& options) {
-  StandIns standIns;
+  StandIns standIns(movesDeviceMemory_);
   TensorLists to = movable(standIns.of(outputs, kWrite));
   Tensors from = movable(standIns.of(inputs, kRead));
-  const WorkPtr native = gloo_->gather(to, from, options);
+  const WorkPtr native = native_->gather(to, from, options);
   return follow({OpType::GATHER, "gather"}, std::move(standIns), {native});
 }
 
 #if ADASUM_HAS_GATHER_INTO_TENSOR
 WorkPtr HostCollectives::gather_into_tensor(at::Tensor& output, at::Tensor& input,
                                             const c10d::GatherOptions& options) {
-  StandIns standIns;
+  StandIns standIns(movesDeviceMemory_);
   TensorLists to;
   if (rank_ == options.rootRank) {
     to.push_back(movable(splitByRank(standIns.of(output, kWrite), input, "gather")));
   }
   Tensors from{movable(standIns.of(input, kRead))};
-  const WorkPtr native = gloo_->gather(to, from, options);
+  const WorkPtr native = native_->gather(to, from, options);
   return follow({OpType::GATHER, "gather"}, std::move(standIns), {native});
 }
 #endif
 
 WorkPtr HostCollectives::scatter(Tensors& outputs, TensorLists& inputs,
                                  const c10d::ScatterOptions& options) {
-  StandIns standIns;
+  StandIns standIns(movesDeviceMemory_);
   Tensors to = movable(standIns.of(outputs, kWrite));
   TensorLists from = movable(standIns.of(inputs, kRead));
-  const WorkPtr native = gloo_->scatter(to, from, options);
+  const WorkPtr native = native_->scatter(to, from, options);
   return follow({OpType::SCATTER, "scatter"}, std::move(standIns), {native});
 }
 
@@ -190,7 +190,7 @@ WorkPtr HostCollectives::reduceParts(const at::Tensor& output, const Tensors& pa
   if (takeAverage(plain.reduceOp)) {
     divideAfterwards(standIns, {to}, size_);
   }
-  return gloo_->allreduce(whole, plain);
+  return native_->allreduce(whole, plain);
 }
 
 WorkPtr HostCollectives::reduce_scatter(Tensors& outputs, TensorLists& inputs,
@@ -232,10 +232,10 @@ WorkPtr HostCollectives::alltoall_base(at::Tensor& output, at::Tensor& input,
                                        std::vector<int64_t>& outputSplits,
                                        std::vector<int64_t>& inputSplits,
                                        const c10d::AllToAllOptions& options) {
-  StandIns standIns;
+  StandIns standIns(movesDeviceMemory_);
   at::Tensor to = movable(standIns.of(output, kWrite));
   at::Tensor from = movable(standIns.of(input, kRead));
-  const WorkPtr native = gloo_->alltoall_base(to, from, outputSplits, inputSplits, options);
+  const WorkPtr native = native_->alltoall_base(to, from, outputSplits, inputSplits, options);
   return follow({OpType::ALLTOALL_BASE, "all_to_all"}, std::move(standIns), {native});
 }
 
@@ -260,30 +260,30 @@ WorkPtr HostCollectives::alltoall(Tensors& outputs, Tensors& inputs,
       targets[i].copy_(arrived[i].view(targets[i].sizes()));
     }
   });
-  const WorkPtr native = gloo_->alltoall_base(to, from, outputSplits, inputSplits, options);
+  const WorkPtr native = native_->alltoall_base(to, from, outputSplits, inputSplits, options);
   return follow({OpType::ALLTOALL, "all_to_all"}, std::move(standIns), {native});
 }
 
 WorkPtr HostCollectives::send(Tensors& tensors, int peer, int tag) {
-  StandIns standIns;
+  StandIns standIns(movesDeviceMemory_);
   Tensors data = standIns.of(tensors, kRead);
   return followMessage({OpType::SEND, "send", at::kCPU, peer}, std::move(standIns),
-                       [&] { return gloo_->send(data, peer, tag); });
+                       [&] { return native_->send(data, peer, tag); });
 }
 
 // A message may be shorter than the tensor, whose rest must then stay as it is.
 WorkPtr HostCollectives::recv(Tensors& tensors, int peer, int tag) {
-  StandIns standIns;
+  StandIns standIns(movesDeviceMemory_);
   Tensors data = standIns.of(tensors, kUpdate);
   return followMessage({OpType::RECV, "recv", at::kCPU, peer}, std::move(standIns),
-                       [&] { return gloo_->recv(data, peer, tag); });
+                       [&] { return native_->recv(data, peer, tag); });
 }
 
 WorkPtr HostCollectives::recvAnysource(Tensors& tensors, int tag) {
-  StandIns standIns;
+  StandIns standIns(movesDeviceMemory_);
   Tensors data = standIns.of(tensors, kUpdate);
   return followMessage({OpType::RECVANYSOURCE, "recv"}, std::move(standIns),
-                       [&] { return gloo_->recvAnysource(data, tag); });
+                       [&] { return native_->recvAnysource(data, tag); });
 }
 
 }  // namespace adasum

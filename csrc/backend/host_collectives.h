@@ -1,19 +1,23 @@
 #pragma once
 
-#include "backend/thread_pool.h"
+#include <set>
+
 #include "backend/work.h"
+#include "transport/thread_pool.h"
 
 namespace adasum {
 
 class StandIns;
 
-// The standard calls over Gloo, with its gaps filled: any strides and device, AVG, every dtype in
-// calls that only move data, and for each call a Work that completes by itself.
+// The standard calls over Gloo or MPI, with their gaps filled: any strides and device, AVG, every
+// dtype in calls that only move data, and for each call a Work that completes by itself.
 class HostCollectives final : public c10d::Backend {
  public:
-  HostCollectives(std::shared_ptr<Ledger> ledger, BackendPtr gloo);
+  HostCollectives(std::shared_ptr<Ledger> ledger, BackendPtr native, bool movesDeviceMemory);
 
   ThreadPool& waiters() { return waiters_; }
+  // A receive from any rank belongs to no connection, so closing those does not end it.
+  void cancelOpenReceives();
 
 #include "backend/calls.inc"
 
@@ -21,6 +25,7 @@ class HostCollectives final : public c10d::Backend {
   // Each opens our Work. It completes once Gloo's has and the stand-ins are written back.
   WorkPtr follow(Call call, StandIns standIns, const std::vector<WorkPtr>& natives);
   WorkPtr followMessage(Call call, StandIns standIns, const std::function<WorkPtr()>& post);
+  void awaitOpenReceive(c10d::Work& native);
   void settle(Work& work, const StandIns& standIns, std::exception_ptr error);
 
   WorkPtr sumInPlace(Tensors& tensors, c10d::AllreduceOptions options, StandIns& standIns);
@@ -29,7 +34,10 @@ class HostCollectives final : public c10d::Backend {
   Tensors splitByRank(const at::Tensor& whole, const at::Tensor& part, const char* call) const;
 
   std::shared_ptr<Ledger> ledger_;
-  BackendPtr gloo_;
+  BackendPtr native_;
+  bool movesDeviceMemory_;
+  std::mutex mutex_;
+  std::set<c10d::Work*> openReceives_;  // from any rank
   // Gloo's sends and receives complete only inside wait(), so each needs a thread to wait on it.
   ThreadPool waiters_{"adasum-waiter", SIZE_MAX};
 };

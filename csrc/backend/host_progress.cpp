@@ -1,16 +1,21 @@
 // How the calls in host_collectives.cpp, and the barrier, come to their end.
+#include <c10/util/ScopeExit.h>
+
 #include "backend/host_collectives.h"
 #include "backend/stand_ins.h"
 
 namespace adasum {
 
-HostCollectives::HostCollectives(std::shared_ptr<Ledger> ledger, BackendPtr gloo)
-    : c10d::Backend(gloo->getRank(), gloo->getSize()),
+HostCollectives::HostCollectives(std::shared_ptr<Ledger> ledger, BackendPtr native,
+                                 bool movesDeviceMemory)
+    : c10d::Backend(native->getRank(), native->getSize()),
       ledger_(std::move(ledger)),
-      gloo_(std::move(gloo)) {}
+      native_(std::move(native)),
+      movesDeviceMemory_(movesDeviceMemory) {}
 
 void HostCollectives::settle(Work& work, const StandIns& standIns, std::exception_ptr error) {
   try {
+    stayOn(standIns.device());
     if (error) {
       std::rethrow_exception(error);
     }
@@ -53,6 +58,24 @@ WorkPtr HostCollectives::follow(Call call, StandIns standIns, const std::vector<
   return work;
 }
 
+void HostCollectives::cancelOpenReceives() {
+  const std::scoped_lock lock(mutex_);
+  std::ranges::for_each(openReceives_, &c10d::Work::abort);
+}
+
+void HostCollectives::awaitOpenReceive(c10d::Work& native) {
+  std::unique_lock lock(mutex_);
+  openReceives_.insert(&native);
+  lock.unlock();
+  const auto forget = c10::make_scope_exit([&] {
+    lock.lock();
+    openReceives_.erase(&native);
+  });
+  if (ledger_->broken() || !native.wait(kCentury)) {
+    throw std::runtime_error("the receive was cancelled");
+  }
+}
+
 WorkPtr HostCollectives::followMessage(Call call, StandIns standIns,
                                        const std::function<WorkPtr()>& post) {
   call.device = standIns.device();
@@ -68,9 +91,11 @@ WorkPtr HostCollectives::followMessage(Call call, StandIns standIns,
   waiters_.submit([this, work, native, standIns = std::move(standIns)] {
     std::exception_ptr error;
     try {
-      native->wait(std::chrono::years(100));  // Work::wait() keeps the group's timeout
       if (work->retrieveOpType() == c10d::OpType::RECVANYSOURCE) {
+        awaitOpenReceive(*native);
         work->setSourceRank(native->sourceRank());
+      } else {
+        native->wait(kCentury);  // Work::wait() keeps the group's timeout
       }
     } catch (...) {
       error = std::current_exception();
@@ -86,9 +111,9 @@ WorkPtr HostCollectives::barrier(const c10d::BarrierOptions& options) {
   std::erase_if(earlier, [](const OperationPtr& each) { return !each->call().collective(); });
 
   const Call call{c10d::OpType::BARRIER, "barrier"};
-  const WorkPtr native = gloo_->barrier({.timeout = options.timeout});
+  const WorkPtr native = native_->barrier({.timeout = options.timeout});
   if (earlier.empty()) {
-    return follow(call, {}, {native});
+    return follow(call, StandIns(), {native});
   }
   auto work = c10::make_intrusive<Work>(ledger_, ledger_->open(call), Tensors{}, Tensors{});
   waiters_.submit([this, work, native, earlier = std::move(earlier)] {
@@ -96,13 +121,14 @@ WorkPtr HostCollectives::barrier(const c10d::BarrierOptions& options) {
     arrived->wait();
     std::exception_ptr error = arrived->exception_ptr();
     for (size_t i = 0; !error && i < earlier.size(); ++i) {
+      stayOn(earlier[i]->call().device);
       if (!earlier[i]->blockThread(Clock::now() + ledger_->timeout()) ||
           (earlier[i]->error() && (earlier[i]->onStream() || ledger_->broken()))) {
         error = std::make_exception_ptr(
             std::runtime_error("the earlier " + earlier[i]->title() + " did not complete"));
       }
     }
-    settle(*work, {}, error);
+    settle(*work, StandIns(), error);
   });
   return work;
 }

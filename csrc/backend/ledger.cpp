@@ -1,6 +1,6 @@
 #include "backend/ledger.h"
 
-#include "backend/roll_call.h"
+#include <iostream>
 
 namespace adasum {
 
@@ -25,12 +25,24 @@ OperationPtr Ledger::open(const Call& call, std::unique_ptr<Fence> fence) {
   return operation;
 }
 
-std::vector<OperationPtr> Ledger::pending() {
-  std::vector<OperationPtr> all;  // outlives the lock: a fence may hold tensors, which take the GIL
+std::vector<OperationPtr> Ledger::recent() const {
   const std::scoped_lock lock(mutex_);
-  all.swap(pending_);
-  std::ranges::copy_if(all, std::back_inserter(pending_),
-                       [](const OperationPtr& operation) { return !operation->done(); });
+  return pending_;
+}
+
+std::vector<OperationPtr> Ledger::pending() {
+  // Outside the lock: asking the device can block, and releasing a fence's tensors takes the GIL.
+  std::vector<OperationPtr> finished = recent();
+  // A failure on a stream stays until someone has acted on it.
+  std::erase_if(finished, [&](const OperationPtr& operation) {
+    return !operation->done() || (operation->onStream() && operation->error() && !broken());
+  });
+  std::ranges::sort(finished);
+
+  const std::scoped_lock lock(mutex_);
+  std::erase_if(pending_, [&](const OperationPtr& each) {
+    return std::ranges::binary_search(finished, each);
+  });
   // Keeps the cost of a call constant however many are in flight.
   sweepAt_ = 2 * pending_.size();
   return pending_;
@@ -59,7 +71,7 @@ bool Ledger::markBroken(const std::string& reason) {
 
 void Ledger::failStreamsAndDisconnect(const std::string& reason) {
   // Operations on the host fail by themselves, once nothing touches their tensors any more.
-  for (const OperationPtr& operation : pending()) {
+  for (const OperationPtr& operation : recent()) {
     if (operation->onStream()) {
       operation->finish(backendError(operation->title() + " failed: " + reason));
     }
@@ -72,9 +84,13 @@ std::exception_ptr Ledger::fail(const Operation& operation, const std::string& c
   const std::string failed = operation.title() + " failed";
   if (markBroken(failed + ": " + cause)) {
     failStreamsAndDisconnect(cause);
-    const std::string who = callRoll(setup_.store, setup_.rank, setup_.size, operation);
+    const std::string who = setup_.rollCall ? setup_.rollCall->afterFailure(operation) : "";
     const std::scoped_lock lock(mutex_);
     whyBroken_ = failed + ". " + who + "Cause: " + cause;
+    if (operation.onStream()) {
+      // Nobody may be waiting to be told, and the stream runs on.
+      std::cerr << "adasum: " + whyBroken_ + "\n";
+    }
   }
   const std::scoped_lock lock(mutex_);
   return backendError(whyBroken_.starts_with(failed) ? whyBroken_ : failed + ": " + whyBroken_);
@@ -90,7 +106,7 @@ void Ledger::abort(const std::string& reason) {
 void Ledger::close() {
   const std::scoped_lock failing(failing_);
   markBroken("it was destroyed");
-  setup_.store.reset();
+  setup_.rollCall.reset();
   setup_.disconnect = nullptr;
 }
 

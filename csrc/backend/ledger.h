@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backend/operation.h"
+#include "backend/roll_call.h"
 
 namespace adasum {
 
@@ -11,9 +11,7 @@ using OperationPtr = std::shared_ptr<Operation>;
 class Ledger {
  public:
   struct Setup {
-    int rank;
-    int size;
-    c10::intrusive_ptr<c10d::Store> store;
+    std::optional<RollCall> rollCall;
     std::chrono::milliseconds timeout;
     bool blockingWait;
     std::function<void()> disconnect;  // makes whatever is in flight fail, here and on the peers
@@ -29,12 +27,15 @@ class Ledger {
   uint64_t sequence() const;
   OperationPtr open(const Call& call, std::unique_ptr<Fence> fence = nullptr);
   std::vector<OperationPtr> pending();
+  // Those, and maybe some that are done. Never asks the device, which could block.
+  std::vector<OperationPtr> recent() const;
 
   bool broken() const;
   void throwIfBroken() const;
 
   // Breaks the group, if this is its first failure, and returns the error for `operation`.
   std::exception_ptr fail(const Operation& operation, const std::string& cause);
+
   // Breaks the group without asking who is missing.
   void abort(const std::string& reason);
   // Refuses further calls and leaves the connections alone.

@@ -1,6 +1,6 @@
 #include "backend/operation.h"
 
-#include <thread>
+#include "transport/thread_pool.h"
 
 namespace adasum {
 namespace {
@@ -10,16 +10,6 @@ using namespace std::chrono_literals;
 constexpr auto kInterruptPeriod = 100ms;
 
 std::atomic<void (*)()> interruptCheck = nullptr;
-
-// Events cannot wake a thread with a deadline, so they are polled. The pause grows with the time
-// already spent, which bounds both the lateness and the CPU used.
-void pause(Clock::duration waited) {
-  if (waited < 2ms) {
-    std::this_thread::yield();
-  } else {
-    std::this_thread::sleep_for(std::min<Clock::duration>(waited / 64, 1ms));
-  }
-}
 
 }  // namespace
 
@@ -32,8 +22,22 @@ std::string causeOf(const std::exception& error) {
   return torchError != nullptr ? torchError->what_without_backtrace() : error.what();
 }
 
+std::string causeOf(const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const std::exception& failure) {
+    return causeOf(failure);
+  }
+}
+
 void setInterruptCheck(void (*check)()) {
   interruptCheck = check;
+}
+
+void checkForInterrupt() {
+  if (const auto check = interruptCheck.load()) {
+    check();
+  }
 }
 
 Operation::Operation(const Call& call, uint64_t sequence, std::unique_ptr<Fence> fence)
@@ -62,12 +66,15 @@ bool Operation::done() {
   std::unique_lock lock(mutex_);
   if (!error_ && hostFinished_ && !fenceReached_) {
     lock.unlock();
-    if (!fence_->reached()) {
-      return false;
+    try {
+      if (!fence_->reached()) {
+        return false;
+      }
+    } catch (const std::exception& failure) {
+      finish(backendError(title() + " failed: " + causeOf(failure)));
+      return true;
     }
-    if (!fence_->sound()) {
-      finish(backendError(title() + " failed: NCCL reported an error or a timeout"));
-    }
+
     lock.lock();
     fenceReached_ = true;
   }
@@ -88,9 +95,11 @@ bool Operation::blockThread(Clock::time_point deadline) {
     }
     if (now >= nextCheck) {
       nextCheck = now + kInterruptPeriod;
-      if (const auto check = interruptCheck.load()) {
-        check();
-      }
+      checkForInterrupt();
+    }
+    // In a future's callback, this may be the very thread that has to do the work.
+    if (ThreadPool::runNextIfInside()) {
+      continue;
     }
     std::unique_lock lock(mutex_);
     if (hostFinished_) {

@@ -3,10 +3,11 @@
 #include <condition_variable>
 
 #include "backend/fence.h"
+#include "transport/pause.h"
 
 namespace adasum {
 
-using Clock = std::chrono::steady_clock;
+inline constexpr std::chrono::milliseconds kCentury = std::chrono::years(100);
 
 // What was asked for.
 struct Call {
@@ -21,9 +22,11 @@ struct Call {
 std::exception_ptr backendError(const std::string& message);
 // The message alone, without the C++ backtrace that torch's errors carry.
 std::string causeOf(const std::exception& error);
+std::string causeOf(const std::exception_ptr& error);
 
 // Runs now and then during a long wait, and may throw to end it. Lets Python handle Ctrl-C.
 void setInterruptCheck(void (*check)());
+void checkForInterrupt();
 
 // How far one call has come. It has a part on the host and, if it runs on a stream, a fence.
 // It holds no tensors, so tracking it keeps no memory alive.

@@ -5,7 +5,7 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/stable/c/shim.h>
 
-#include "transport/c10d_transport.h"
+#include "transport/nccl_transport.h"
 #include "transport/staged_transport.h"
 
 namespace adasum {
@@ -19,6 +19,19 @@ void onTorchThreads(int64_t count, const std::function<void(Range)>& body) {
   auto* context = const_cast<std::function<void(Range)>*>(&body);
   TORCH_CHECK(torch_parallel_for(0, count, 4, piece, context) == AOTI_TORCH_SUCCESS,
               "a CPU kernel failed");
+}
+
+// Carries a KeyboardInterrupt past the handlers for failures.
+struct Interruption {
+  std::exception_ptr error;
+};
+
+void interruptIfAsked() {
+  try {
+    checkForInterrupt();
+  } catch (...) {
+    throw Interruption{std::current_exception()};  // NOLINT(bugprone-std-exception-baseclass)
+  }
 }
 
 std::shared_ptr<c10::Event> eventOnCurrentStream(c10::Device device) {
@@ -37,7 +50,7 @@ struct Reducer::Lane {
   Context context{*transport, *kernels};
 };
 
-Reducer::Reducer(std::shared_ptr<Ledger> ledger, std::unique_ptr<Transport> transport,
+Reducer::Reducer(std::shared_ptr<Ledger> ledger, std::shared_ptr<Transport> transport,
                  const Settings& settings, Accelerator accelerator)
     : ledger_(std::move(ledger)),
       transport_(std::move(transport)),
@@ -49,9 +62,9 @@ Reducer::Reducer(std::shared_ptr<Ledger> ledger, std::unique_ptr<Transport> tran
 Reducer::~Reducer() = default;
 
 WorkPtr Reducer::submit(const Call& call, Request request, std::chrono::milliseconds timeout,
-                        const BackendPtr& nccl) {
+                        const BackendPtr& nccl, bool awaited) {
   if (call.device.is_cpu()) {
-    return onHost(call, std::move(request), timeout);
+    return onHost(call, std::move(request), timeout, awaited);
   }
   const c10::DeviceGuard guard(call.device);
   TORCH_CHECK(!accelerator_.capturing(),
@@ -59,54 +72,76 @@ WorkPtr Reducer::submit(const Call& call, Request request, std::chrono::millisec
   return nccl ? onStream(call, request, timeout, nccl) : staged(call, std::move(request), timeout);
 }
 
+void Reducer::proceed(bool awaited) {
+  if (awaited && transport_->traits().interruptible) {
+    progress_.runOrWake();
+  }
+  // A future's callback may go on to wait on the new future, on the very thread that has to
+  // complete it. Only one level deep, or a chain of callbacks would recurse without end.
+  while (ThreadPool::depth() == 1 && ThreadPool::runNextIfInside()) {
+  }
+}
+
 Reducer::Lane& Reducer::laneFor(c10::Device device, const BackendPtr& nccl) {
   std::unique_ptr<Lane>& lane = lanes_[device.index()];
   if (!lane) {
     std::unique_ptr<Transport> transport;
     if (nccl) {
-      transport = std::make_unique<C10dTransport>(nccl, device);
+      transport = std::make_unique<NcclTransport>(nccl, device);
     } else {
       transport = std::make_unique<StagedTransport>(*transport_, device);
     }
+    // Urgent, so that short kernels between messages do not queue behind the backward pass.
     lane.reset(
         new Lane{pooledStream(device), std::move(transport), accelerator_.makeKernels(device)});
   }
   return *lane;
 }
 
-void Reducer::runInBackground(const c10::intrusive_ptr<Work>& work,
-                              std::chrono::milliseconds timeout, std::function<void()> task) {
-  progress_.submit([this, work, timeout, task = std::move(task)] {
+std::function<void()> Reducer::taskFor(const c10::intrusive_ptr<Work>& work,
+                                       std::chrono::milliseconds timeout,
+                                       std::function<void()> body) {
+  return [this, work, timeout, body = std::move(body)] {
     const Operation& operation = *work->operation();
     std::exception_ptr error;
     try {
       ledger_->throwIfBroken();
-      transport_->setTimeout(timeout);
-      task();
+      transport_->setPatience({timeout, interruptIfAsked});
+      body();
     } catch (const Disagreement& disagreement) {
       error = backendError(operation.title() + ": " + disagreement.what());
+    } catch (const Interruption& interruption) {
+      ledger_->abort(operation.title() + " was interrupted");
+      error = interruption.error;
     } catch (const std::exception& failure) {
       error = ledger_->fail(operation, causeOf(failure));
     }
+    if (error && ledger_->broken() && !transport_->traits().releasesOnFailure) {
+      abandoned_.push_back(body);
+    }
     work->complete(error);
-  });
+  };
 }
 
-WorkPtr Reducer::onHost(const Call& call, Request request, std::chrono::milliseconds timeout) {
+WorkPtr Reducer::onHost(const Call& call, Request request, std::chrono::milliseconds timeout,
+                        bool awaited) {
   auto work =
       c10::make_intrusive<Work>(ledger_, ledger_->open(call), request.tensors(), request.tensors());
   Signature signature = request.signature(work->getSequencenumber());
-  runInBackground(work, timeout,
-                  [this, request = std::move(request), signature = std::move(signature),
-                   threads = at::get_num_threads()] {
-                    // torch.set_num_threads() does not reach threads that already run.
-                    if (at::get_num_threads() != threads) {
-                      at::init_num_threads();
-                    }
-                    request.run(host_, [&](std::span<const Payload> payloads) {
-                      schedule_.agreeAndReduce(host_, signature, payloads, request.reduction());
-                    });
-                  });
+  auto task = taskFor(work, timeout,
+                      [this, request = std::move(request), signature = std::move(signature),
+                       threads = at::get_num_threads()] {
+                        // torch.set_num_threads() does not reach threads that already run.
+                        if (at::get_num_threads() != threads) {
+                          at::init_num_threads();
+                        }
+                        request.run(host_, [&](std::span<const Payload> payloads) {
+                          schedule_.agreeAndReduce(host_, signature, payloads, request.reduction());
+                        });
+                      });
+  // The caller's thread must stay able to take a Ctrl-C.
+  awaited && transport_->traits().interruptible ? progress_.defer(std::move(task))
+                                                : progress_.submit(std::move(task));
   return work;
 }
 
@@ -124,15 +159,16 @@ WorkPtr Reducer::staged(const Call& call, Request request, std::chrono::millisec
   auto work =
       c10::make_intrusive<Work>(ledger_, ledger_->open(call), request.tensors(), request.tensors());
   Signature signature = request.signature(work->getSequencenumber());
-  runInBackground(work, timeout,
-                  [this, &lane, ready = std::move(ready), request = std::move(request),
-                   signature = std::move(signature)] {
-                    schedule_.agree(host_, signature);
-                    const c10::StreamGuard guard(lane.stream);
-                    ready->block(lane.stream);
-                    enqueue(request, lane);
-                    lane.stream.synchronize();
-                  });
+  progress_.submit(taskFor(work, timeout,
+                           [this, &lane, ready = std::move(ready), request = std::move(request),
+                            signature = std::move(signature)] {
+                             stayOn(lane.stream.device());
+                             schedule_.agree(host_, signature);
+                             const c10::StreamGuard guard(lane.stream);
+                             ready->block(lane.stream);
+                             enqueue(request, lane);
+                             lane.stream.synchronize();
+                           }));
   return work;
 }
 
@@ -146,26 +182,35 @@ WorkPtr Reducer::onStream(const Call& call, const Request& request,
 
   // The check starts before the payload is queued: if ranks disagree, NCCL may block this thread
   // while it connects, and only the check's abort would release it.
-  const OperationPtr operation = ledger_->open(call, std::make_unique<Fence>(call.device, nccl));
+  const OperationPtr operation = ledger_->open(call, std::make_unique<Fence>(call.device));
+  const auto checked = std::make_shared<std::promise<void>>();
   progress_.submit(
-      [this, operation, timeout, signature = request.signature(operation->sequence())] {
+      [this, operation, checked, timeout, signature = request.signature(operation->sequence())] {
         try {
+          stayOn(operation->call().device);
           ledger_->throwIfBroken();
-          transport_->setTimeout(timeout);
+          transport_->setPatience({timeout});
           schedule_.agree(host_, signature);
           operation->finish();
         } catch (const std::exception& failure) {
           // Mismatched messages are already on their way, so even a disagreement breaks the group.
           operation->finish(ledger_->fail(*operation, causeOf(failure)));
         }
+        checked->set_value();
       });
 
   auto work = c10::make_intrusive<Work>(ledger_, operation, request.tensors(), request.tensors());
   try {
     if (first) {
+      // A communicator that is still starting cannot be aborted, so this once the check comes
+      // first.
+      while (ThreadPool::runNextIfInside()) {
+      }
+      checked->get_future().wait();
+      ledger_->throwIfBroken();
       // NCCL starts a communicator only in a call that all ranks make together.
       Tensors token{at::zeros({1}, at::device(call.device))};
-      nccl->allreduce(token)->wait();
+      nccl->allreduce(token)->synchronize();
     }
     const c10::impl::VirtualGuardImpl streams(call.device.type());
     for (const at::Tensor& tensor : request.tensors()) {

@@ -7,7 +7,7 @@
 #include <charconv>
 
 #include "backend/overlap.h"
-#include "transport/c10d_transport.h"
+#include "transport/tensors.h"
 
 namespace adasum {
 namespace {
@@ -73,7 +73,17 @@ bool isFlat(const at::Tensor& tensor) {
 }
 
 // The words of a signature: these, then each tensor's dtype, rank and sizes.
-enum Word : uint8_t { kSequence, kOp, kPrescale, kPostscale, kDevice, kNorms, kCount, kTensors };
+enum Word : uint8_t {
+  kSequence,
+  kSkipped,
+  kOp,
+  kPrescale,
+  kPostscale,
+  kDevice,
+  kNorms,
+  kCount,
+  kTensors
+};
 
 std::vector<Fact> describe(const std::vector<int64_t>& words) {
   const auto number = [&](Word word) {
@@ -84,6 +94,7 @@ std::vector<Fact> describe(const std::vector<int64_t>& words) {
   };
   std::vector<Fact> facts{
       {"how many collectives they have called", std::to_string(words[kSequence])},
+      {"how many calls just before were refused or empty", std::to_string(words[kSkipped])},
       {"the op", kOpNames[words[kOp]]},
       {"prescale_factor", number(kPrescale)},
       {"postscale_factor", number(kPostscale)},
@@ -111,9 +122,9 @@ bool isGroupable(const Tensors& tensors, const c10d::ReduceOp& op) {
           }));
 }
 
-Request::Request(Tensors tensors, const GroupedOptions& options)
-    : tensors_(std::move(tensors)), norms_(options.norms) {
-  const auto& [op, prescale, postscale, norms, timeout] = options;
+Request::Request(Tensors tensors, const GroupedOptions& options, int64_t skipped)
+    : tensors_(std::move(tensors)), norms_(options.norms), skipped_(skipped) {
+  const auto& [op, prescale, postscale, norms, timeout, awaited] = options;
   const auto known = lookUp<Op>(kOps, op.op_);
   TORCH_CHECK_VALUE(known, "adasum: a grouped allreduce cannot take PREMUL_SUM; ",
                     "use SUM with prescale_factor");
@@ -139,6 +150,7 @@ Request::Request(Tensors tensors, const GroupedOptions& options)
 
 Signature Request::signature(uint64_t sequence) const {
   std::vector<int64_t> words{static_cast<int64_t>(sequence),
+                             skipped_,
                              static_cast<int64_t>(reduction_.op),
                              std::bit_cast<int64_t>(reduction_.prescale),
                              std::bit_cast<int64_t>(reduction_.postscale),

@@ -11,13 +11,16 @@ struct GroupedOptions {
   double postscale = 1;
   std::optional<at::Tensor> norms;  // see Reduction
   std::chrono::milliseconds timeout = c10d::kUnsetTimeout;
+  bool awaited = false;  // the caller will wait for it at once
 };
 
 // An Adasum or grouped allreduce, checked and ready for a schedule.
 class Request {
  public:
   // Throws if the call cannot be served, with nothing changed.
-  Request(Tensors tensors, const GroupedOptions& options);
+  // `skipped` counts the calls since the last one that this rank refused or found empty: if others
+  // did not, this call would otherwise be paired with their earlier one.
+  Request(Tensors tensors, const GroupedOptions& options, int64_t skipped);
 
   const Tensors& tensors() const { return tensors_; }
   const std::optional<at::Tensor>& norms() const { return norms_; }
@@ -33,6 +36,7 @@ class Request {
  private:
   Tensors tensors_;
   std::optional<at::Tensor> norms_;
+  int64_t skipped_;
   Reduction reduction_;
 };
 

@@ -1,6 +1,5 @@
 #include "backend/roll_call.h"
 
-#include <future>
 #include <map>
 #include <sstream>
 #include <thread>
@@ -60,23 +59,54 @@ std::string summarize(const std::string& lines, int size) {
 
 }  // namespace
 
-std::string callRoll(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
-                     const Operation& failed) {
-  const auto waited =
-      std::chrono::duration_cast<std::chrono::milliseconds>(Clock::now() - failed.started());
-  // On a thread that can be left behind, because a store on a stopped rank never answers.
-  std::packaged_task<std::string()> task(
-      [store, size, own = c10::str(rank, " ", waited.count(), " ", failed.title(), "\n")] {
-        return collect(*store, own, size);
-      });
-  auto lines = task.get_future();
+// On a thread that can be left behind, because a store on a stopped rank never answers.
+std::string RollCall::ask(std::function<std::string(c10d::Store&)> question) {
+  if (unanswered_.valid() && unanswered_.wait_for(0s) != std::future_status::ready) {
+    return "";
+  }
+  std::packaged_task<std::string()> task([store = store_, question = std::move(question)] {
+    try {
+      return question(*store);
+    } catch (const std::exception&) {
+      return std::string();
+    }
+  });
+  unanswered_ = task.get_future();
   std::thread thread(std::move(task));
-  if (lines.wait_for(2 * kGrace) != std::future_status::ready) {
+  if (unanswered_.wait_for(2 * kGrace) != std::future_status::ready) {
     thread.detach();
     return "";
   }
   thread.join();
-  return summarize(lines.get(), size);
+  return unanswered_.get();
+}
+
+std::string RollCall::afterFailure(const Operation& failed) {
+  const auto waited =
+      std::chrono::duration_cast<std::chrono::milliseconds>(Clock::now() - failed.started());
+  return ask([size = size_, own = c10::str(rank_, " ", waited.count(), " ", failed.title(), "\n")](
+                 c10d::Store& store) { return summarize(collect(store, own, size), size); });
+}
+
+void RollCall::announce(uint64_t sequence) {
+  ask([key = c10::str("reached/", rank_), sequence](c10d::Store& store) {
+    store.set(key, std::to_string(sequence));
+    return std::string();
+  });
+}
+
+std::string RollCall::whoLacks(uint64_t sequence) {
+  return ask([size = size_, sequence](c10d::Store& store) {
+    std::vector<int> missing;
+    for (int rank = 0; rank < size; ++rank) {
+      const std::string key = c10::str("reached/", rank);
+      if (!store.check({key}) || std::stoull(store.get_to_str(key)) < sequence) {
+        missing.push_back(rank);
+      }
+    }
+    return missing.empty() ? "All ranks have made the call. "
+                           : "Missing: " + listRanks(missing) + ". ";
+  });
 }
 
 }  // namespace adasum

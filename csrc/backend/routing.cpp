@@ -1,7 +1,7 @@
 // Which part of the backend serves each call.
 #include "backend/backend.h"
 #include "backend/batch_work.h"
-#include "transport/c10d_transport.h"
+#include "transport/gloo_transport.h"
 
 namespace adasum {
 namespace {
@@ -57,33 +57,38 @@ void Backend::startCoalescing() {
 
 WorkPtr Backend::endCoalescing() {
   const std::scoped_lock lock(issuing_);
-  flushNcclGroup();
   auto parts = std::exchange(batch_, std::nullopt).value_or(std::vector<WorkPtr>{});
+  if (WorkPtr group = device_.endGroup()) {
+    parts.push_back(std::move(group));
+  }
   return parts.size() == 1 ? parts[0] : WorkPtr(c10::make_intrusive<BatchWork>(std::move(parts)));
 }
 
-WorkPtr Backend::groupedAllReduce(Tensors tensors, const GroupedOptions& options) {
-  if (tensors.empty()) {
-    auto operation = std::make_shared<Operation>(Call{OpType::ALLREDUCE, "all_reduce"}, 0, nullptr);
-    auto work = c10::make_intrusive<Work>(ledger_, std::move(operation), tensors, tensors);
-    work->complete();
-    return work;
-  }
+WorkPtr Backend::groupedAllReduce(Tensors tensors, GroupedOptions options) {
   std::shared_ptr<Reducer> reducer;
-  WorkPtr work = issue([&] {
-    Request request(std::move(tensors), options);
-    const Call call{OpType::ALLREDUCE,
-                    options.op.op_ == kAdasumOp ? "adasum" : "grouped_all_reduce",
-                    request.device()};
+  WorkPtr work = issue([&]() -> WorkPtr {
+    const int64_t skipped = skipped_++;
+    Call call{OpType::ALLREDUCE,
+              options.op.op_ == kAdasumOp ? "all_reduce(ADASUM)" : "grouped_all_reduce"};
+    if (tensors.empty()) {
+      auto nothing = c10::make_intrusive<Work>(
+          ledger_, std::make_shared<Operation>(call, 0, nullptr), tensors, tensors);
+      nothing->complete();
+      return nothing;
+    }
+    Request request(std::move(tensors), options, skipped);
+    call.device = request.device();
     const BackendPtr nccl = device_.start(call.device);
     flushNcclGroup();  // kernels cannot run between the messages of an open group
+    skipped_ = 0;
     reducer = reducer_;
-    return reducer->submit(
-        call, std::move(request),
-        options.timeout == c10d::kUnsetTimeout ? ledger_->timeout() : options.timeout, nccl);
+    const auto timeout =
+        options.timeout == c10d::kUnsetTimeout ? ledger_->timeout() : options.timeout;
+    return reducer->submit(call, std::move(request), timeout, nccl, options.awaited && !batch_);
   });
-  // A future's callback may call this and then wait, on the very thread that would do the work.
-  reducer->progress().helpIfInside();
+  if (reducer) {
+    reducer->proceed(options.awaited);
+  }
   return work;
 }
 
@@ -104,17 +109,20 @@ WorkPtr Backend::delegate(Call call, const Tensors& inputs, const Tensors& outpu
 
 WorkPtr Backend::delegateMessage(const Call& call, const Tensors& tensors, int tag,
                                  const std::function<WorkPtr(c10d::Backend&)>& make) {
-  TORCH_CHECK_VALUE(tag < kReservedTag || tag > kReservedTag + kReservedTags,
-                    "adasum: the tags from ", kReservedTag, " to ", kReservedTag + kReservedTags,
-                    " are reserved");
-  return delegate(call, tensors, tensors, make);
+  return delegate(call, tensors, tensors, [&](c10d::Backend& to) {
+    TORCH_CHECK_VALUE(tag < kReservedTag || tag > kReservedTag + kReservedTags,
+                      "adasum: the tags from ", kReservedTag, " to ", kReservedTag + kReservedTags,
+                      " are reserved");
+    return make(to);
+  });
 }
 
 WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
   if (options.reduceOp.op_ == kAdasumOp) {
     TORCH_CHECK_VALUE(tensors.size() == 1, "adasum: all_reduce takes one tensor; for several, use ",
                       "torch_adasum.grouped_all_reduce");
-    return groupedAllReduce(tensors, {.op = options.reduceOp, .timeout = options.timeout});
+    return groupedAllReduce(
+        tensors, {.op = options.reduceOp, .timeout = options.timeout, .awaited = !options.asyncOp});
   }
   return delegate({OpType::ALLREDUCE, "all_reduce"}, tensors, tensors,
                   [&](c10d::Backend& to) { return to.allreduce(tensors, options); });
@@ -127,7 +135,8 @@ WorkPtr Backend::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions
 WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
                                      const c10d::AllreduceCoalescedOptions& options) {
   if (isGroupable(tensors, options.reduceOp)) {
-    return groupedAllReduce(tensors, {.op = options.reduceOp, .timeout = options.timeout});
+    return groupedAllReduce(
+        tensors, {.op = options.reduceOp, .timeout = options.timeout, .awaited = !options.asyncOp});
   }
   return delegate({OpType::ALLREDUCE_COALESCED, "all_reduce"}, tensors, tensors,
                   [&](c10d::Backend& to) { return to.allreduce_coalesced(tensors, options); });
@@ -139,9 +148,10 @@ WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& optio
 }
 
 WorkPtr Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
-  refuseAdasum(options.reduceOp, "reduce");
-  return delegate({OpType::REDUCE, "reduce"}, tensors, tensors,
-                  [&](c10d::Backend& to) { return to.reduce(tensors, options); });
+  return delegate({OpType::REDUCE, "reduce"}, tensors, tensors, [&](c10d::Backend& to) {
+    refuseAdasum(options.reduceOp, "reduce");
+    return to.reduce(tensors, options);
+  });
 }
 
 WorkPtr Backend::allgather(TensorLists& outputs, Tensors& inputs,
@@ -191,23 +201,27 @@ WorkPtr Backend::scatter(Tensors& outputs, TensorLists& inputs,
 
 WorkPtr Backend::reduce_scatter(Tensors& outputs, TensorLists& inputs,
                                 const c10d::ReduceScatterOptions& options) {
-  refuseAdasum(options.reduceOp, "reduce_scatter");
   return delegate({OpType::REDUCE_SCATTER, "reduce_scatter"}, flatten(inputs), outputs,
-                  [&](c10d::Backend& to) { return to.reduce_scatter(outputs, inputs, options); });
+                  [&](c10d::Backend& to) {
+                    refuseAdasum(options.reduceOp, "reduce_scatter");
+                    return to.reduce_scatter(outputs, inputs, options);
+                  });
 }
 
 WorkPtr Backend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
                                       const c10d::ReduceScatterOptions& options) {
-  refuseAdasum(options.reduceOp, "reduce_scatter");
-  return delegate(
-      {OpType::_REDUCE_SCATTER_BASE, "reduce_scatter"}, {input}, {output},
-      [&](c10d::Backend& to) { return to._reduce_scatter_base(output, input, options); });
+  return delegate({OpType::_REDUCE_SCATTER_BASE, "reduce_scatter"}, {input}, {output},
+                  [&](c10d::Backend& to) {
+                    refuseAdasum(options.reduceOp, "reduce_scatter");
+                    return to._reduce_scatter_base(output, input, options);
+                  });
 }
 
 WorkPtr Backend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                                  const c10d::ReduceScatterOptions& options) {
-  refuseAdasum(options.reduceOp, "reduce_scatter");
   return delegate({OpType::COALESCED, "reduce_scatter"}, inputs, outputs, [&](c10d::Backend& to) {
+    refuseAdasum(options.reduceOp, "reduce_scatter");
+
     return to.reduce_scatter_tensor_coalesced(outputs, inputs, options);
   });
 }
@@ -246,11 +260,12 @@ WorkPtr Backend::barrier(const c10d::BarrierOptions& options) {
 }
 
 void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool waitAllRanks) {
-  waitForPendingWorks();
   issue([&] {
-    gloo_->monitoredBarrier(options, waitAllRanks);
+    native_->monitoredBarrier(options, waitAllRanks);
     return WorkPtr();
   });
+  // Only now, so that a missing rank is named within this call's own timeout.
+  barrier(options)->wait();
 }
 
 }  // namespace adasum

@@ -11,6 +11,7 @@ struct Settings {
   Algorithm algorithm = Algorithm::Tree;
   std::vector<int> nodeOfRank;
   bool blockingWait = false;
+  bool watchdog = true;
 };
 
 }  // namespace adasum

@@ -5,15 +5,16 @@
 #include <c10/core/StreamGuard.h>
 
 #include "backend/fence.h"
-#include "transport/staged_transport.h"
+#include "transport/tensors.h"
 
 namespace adasum {
 
 at::Tensor StandIns::of(const at::Tensor& tensor, Use use) {
   at::Tensor standIn = tensor;
   const bool onDevice = !tensor.is_cpu();
-  if (onDevice || (tensor.layout() == at::kStrided &&
-                   (!tensor.is_contiguous() || tensor.is_neg() || tensor.is_conj()))) {
+  if ((onDevice && !onDevice_) ||
+      (tensor.layout() == at::kStrided &&
+       (!tensor.is_contiguous() || tensor.is_neg() || tensor.is_conj()))) {
     const at::NoGradGuard noGrad;
     if (tensor.is_sparse()) {
       standIn = tensor.cpu();
@@ -21,7 +22,9 @@ at::Tensor StandIns::of(const at::Tensor& tensor, Use use) {
       if ((use & kWrite) != 0) {
         at::assert_no_internal_overlap(tensor);
       }
-      standIn = at::empty(tensor.sizes(), hostOptionsFor(tensor.device()).dtype(tensor.dtype()));
+      standIn = at::empty(
+          tensor.sizes(),
+          onDevice_ ? tensor.options() : hostOptionsFor(tensor.device()).dtype(tensor.dtype()));
       if ((use & kRead) != 0) {
         standIn.copy_(tensor);
       }
@@ -60,14 +63,18 @@ void StandIns::writeBack() const {
   for (const auto& step : steps_) {
     step();
   }
+  // At normal priority, since a lane's stream may be waiting for a peer.
   c10::OptionalStreamGuard guard;
   if (!device_.is_cpu()) {
-    guard.reset_stream(pooledStream(device_));
+    guard.reset_stream(pooledStream(device_, /*urgent=*/false));
   }
   for (size_t i = 0; i < outputs_.size(); ++i) {
     if (!outputs_[i].is_same(written_[i])) {
       outputs_[i].copy_(written_[i]);
     }
+  }
+  if (const auto stream = guard.current_stream()) {
+    stream->synchronize();
   }
 }
 

@@ -10,6 +10,9 @@ class StandIns {
  public:
   enum Use : uint8_t { kRead = 1, kWrite = 2, kUpdate = kRead | kWrite };
 
+  // With `onDevice`, for a CUDA-aware MPI, stand-ins stay where their tensors are.
+  explicit StandIns(bool onDevice = false) : onDevice_(onDevice) {}
+
   at::Tensor of(const at::Tensor& tensor, Use use);
   Tensors of(const Tensors& tensors, Use use);
   TensorLists of(const TensorLists& lists, Use use);
@@ -23,6 +26,7 @@ class StandIns {
   c10::Device device() const { return device_; }
 
  private:
+  bool onDevice_;
   Tensors inputs_;
   Tensors outputs_;
   Tensors written_;  // the stand-in of each output

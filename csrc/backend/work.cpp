@@ -2,6 +2,16 @@
 
 namespace adasum {
 
+namespace {
+
+thread_local const Ledger* completing = nullptr;
+
+}  // namespace
+
+bool insideCallbackOf(const Ledger& ledger) {
+  return completing == &ledger;
+}
+
 FuturePtr makeFuture(c10::Device device) {
   return c10::make_intrusive<c10::ivalue::Future>(
       c10::ListType::ofTensors(),
@@ -22,18 +32,24 @@ Work::Work(std::shared_ptr<Ledger> ledger, OperationPtr operation, const Tensors
 void Work::complete(const std::exception_ptr& error) {
   finish();  // ends the profiler's event
   operation_->finish(error);
+  const Ledger* outer = std::exchange(completing, ledger_.get());
   if (error) {
     future_->setError(error);
   } else {
     future_->markCompleted(outputs_);
   }
+  completing = outer;
 }
 
 void Work::publishOnStream(const WorkPtr& native) {
   finish();
   operation_->fence().place(native);
   if (native) {
+    // A batch's future has no tensors, and so no events.
     future_ = native->getFuture();
+    if (future_ && future_->storages().empty()) {
+      future_.reset();
+    }
   } else {
     future_->markCompleted(outputs_);
   }
@@ -59,7 +75,9 @@ int Work::sourceRank() const {
 
 void Work::throwIfFailed() const {
   if (const auto error = operation_->error()) {
-    std::rethrow_exception(error);
+    // Streams are failed before anyone knows who is missing.
+    std::rethrow_exception(operation_->onStream() ? ledger_->fail(*operation_, causeOf(error))
+                                                  : error);
   }
 }
 
@@ -71,8 +89,9 @@ Tensors Work::result() {
 }
 
 void Work::blockThread() {
-  // A send or receive may be posted long ahead, so as on Gloo, its time runs from the wait.
-  if (!operation_->call().collective() &&
+  // Collectives on the host time out by themselves. A send or receive may be posted long ahead, so
+  // as on Gloo, its time runs from the wait.
+  if ((operation_->onStream() || !operation_->call().collective()) &&
       !operation_->blockThread(Clock::now() + ledger_->timeout())) {
     ledger_->fail(*operation_, c10::str("timed out after ", ledger_->timeout().count(), " ms"));
   }
@@ -93,7 +112,6 @@ void Work::synchronize() {
 
 bool Work::wait(std::chrono::milliseconds timeout) {
   if (timeout != kNoTimeout) {
-    constexpr std::chrono::milliseconds kCentury = std::chrono::years(100);
     if (!operation_->blockThread(Clock::now() + std::min(timeout, kCentury))) {
       std::rethrow_exception(backendError(
           c10::str(operation_->title(), " did not finish within the ", timeout.count(),
@@ -122,7 +140,7 @@ FuturePtr Work::getFuture() {
     return failed;
   }
   if (!future_) {
-    // NCCL gives some batches no future. The current stream stands in for its own.
+    // The current stream stands in for NCCL's own.
     auto ordered = makeFuture(operation_->call().device);
     operation_->blockCurrentStream();
     ordered->markCompleted(outputs_);

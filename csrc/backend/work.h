@@ -41,6 +41,9 @@ class Work final : public c10d::Work {
   std::atomic<int> sourceRank_;
 };
 
+// Whether this thread is running a callback of one of that group's futures.
+bool insideCallbackOf(const Ledger& ledger);
+
 // A future for a list of tensors that orders streams on `device`.
 FuturePtr makeFuture(c10::Device device);
 

@@ -28,7 +28,7 @@ struct Disagreement : std::runtime_error {
 };
 
 // Up to this many bytes, over all its peers, can ride on a rank's first messages.
-inline constexpr int64_t kCargoBytes = int64_t{256} << 10;
+inline constexpr int64_t kCargoBytes = int64_t{128} << 10;
 
 // Each takes a context in host memory and throws Disagreement unless all ranks have one signature.
 

@@ -29,31 +29,35 @@ Tally tallyOf(const Reduction& reduction, const Stage& stage, int rank) {
   return tally;
 }
 
+// After the table come the sharers' tables, whose room the coefficients then take over.
+GramTable reserveTable(Context& context, int64_t layers, int inputs, int64_t sharers) {
+  const int64_t tables = 1 + std::clamp<int64_t>(sharers, 1, kMaxInputs);
+  return {context.tables.reserve<double>(tables * layers * gramSize(inputs)), layers, inputs};
+}
+
+Combination solve(Context& context, const GramTable& table, Combination adasum, const Tally& tally,
+                  std::span<const int> sharers) {
+  const int64_t tableSize = table.segments * gramSize(table.inputs);
+  double* spare = table.records + tableSize;
+  if (sharers.size() > 1) {
+    allReduceSummary(context, sharers,
+                     {reinterpret_cast<std::byte*>(table.records),
+                      tableSize * int64_t{sizeof(double)}, reinterpret_cast<std::byte*>(spare),
+                      [&](int count) { context.device.sumTables(spare, count, table); }});
+  }
+  context.device.coefficients(table, adasum.weights, spare, tally);
+  return {.segmentWeights = spare, .scale = adasum.scale};
+}
+
 void combine(Context& context, const Operands& operands, Combination combination,
              const Tally& tally, std::span<const int> sharers) {
-  Device& device = context.device;
   if (combination.op == Op::Adasum) {
-    const int64_t layers = std::ssize(operands.segments);
-    const int64_t tableSize = layers * gramSize(operands.count);
-    const int64_t slots = std::min<int64_t>(std::ssize(sharers), kMaxInputs);
-    // The table, then the sharers' tables, whose room the coefficients take over.
-    const GramTable table{
-        context.tables.reserve<double>((1 + std::max<int64_t>(slots, 1)) * tableSize), layers,
-        operands.count};
-    double* spare = table.records + tableSize;
-
-    device.gram(operands, table);
-    if (slots > 1) {
-      allReduceSummary(context, sharers,
-                       {reinterpret_cast<std::byte*>(table.records),
-                        tableSize * int64_t{sizeof(double)}, reinterpret_cast<std::byte*>(spare),
-                        [&](int count) { device.sumTables(spare, count, table); }});
-    }
-    device.coefficients(table, combination.weights, spare, tally);
-    combination.op = Op::Sum;
-    combination.segmentWeights = spare;
+    const GramTable table =
+        reserveTable(context, std::ssize(operands.segments), operands.count, std::ssize(sharers));
+    context.device.gram(operands, table);
+    combination = solve(context, table, combination, tally, sharers);
   }
-  device.combine(operands, combination);
+  context.device.combine(operands, combination);
 }
 
 }  // namespace adasum

@@ -17,4 +17,10 @@ Tally tallyOf(const Reduction& reduction, const Stage& stage, int rank);
 void combine(Context& context, const Operands& operands, Combination combination,
              const Tally& tally, std::span<const int> sharers = {});
 
+// The steps of combine() for Adasum, for a schedule that takes its dot products piecemeal.
+GramTable reserveTable(Context& context, int64_t layers, int inputs, int64_t sharers);
+// Returns the weighted sum that Adasum comes to, given this rank's part of the dot products.
+Combination solve(Context& context, const GramTable& table, Combination adasum, const Tally& tally,
+                  std::span<const int> sharers);
+
 }  // namespace adasum

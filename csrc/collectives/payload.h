@@ -18,8 +18,10 @@ class Payload {
   int64_t bytes(int64_t elements) const { return elements * elementSize_; }
   std::span<const Segment> layers() const { return layers_; }
 
-  // Each layer's part of `range`, empty ones included, numbered from the start of the range.
-  std::vector<Segment> segments(Range range) const;
+  // The numbers of the layers that `range` touches.
+  Range layersIn(Range range) const;
+  // The part of `range` in each of `layers`, even if empty, numbered from the start of the range.
+  std::vector<Segment> segments(Range range, Range layers) const;
 
   // Where `range` lies, or null if it is not in one piece.
   std::byte* find(Range range) const;
@@ -29,7 +31,6 @@ class Payload {
   void scatter(Range range, const std::byte* flat, std::vector<Copy>& copies) const;
 
  private:
-  std::span<const Segment> piecesOf(Range range) const;
   std::byte* address(const Segment& segment, int64_t element) const;
 
   DType dtype_;

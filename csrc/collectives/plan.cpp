@@ -97,6 +97,12 @@ Range rangeOf(const Layout& layout, int rank, int64_t elements) {
   return share == layout.end() ? Range{} : share->of(elements);
 }
 
+std::vector<int> ranksOf(const Layout& layout) {
+  std::vector<int> ranks(layout.size());
+  std::ranges::transform(layout, ranks.begin(), &Share::rank);
+  return ranks;
+}
+
 Plan planTree(int rank, int size) {
   std::vector<Partial> inputs(size);
   for (int i = 0; i < size; ++i) {

@@ -27,6 +27,8 @@ using Layout = std::vector<Share>;
 // Empty if `rank` has no share.
 Range rangeOf(const Layout& layout, int rank, int64_t elements);
 
+std::vector<int> ranksOf(const Layout& layout);
+
 struct Partial {
   Layout holders;
   int ranks;          // that went into it

@@ -1,6 +1,7 @@
 #include "collectives/schedule.h"
 
 #include "collectives/ring.h"
+#include "collectives/window.h"
 
 namespace adasum {
 
@@ -14,10 +15,13 @@ const Plan& Schedule::planFor(const Reduction& reduction) const {
   return algorithm_ == Algorithm::Hierarchical && reduction.op == Op::Adasum ? hierarchy_ : tree_;
 }
 
-bool Schedule::goesWhole(const Payload& payload, const Reduction& reduction) const {
+bool Schedule::inOneStage(const Reduction& reduction) const {
   const Plan& plan = planFor(reduction);
-  return algorithm_ != Algorithm::Ring && plan.size() == 1 && std::ssize(plan[0].inputs) == size_ &&
-         payload.bytes(payload.size()) <= kCargoBytes / (size_ - 1);
+  return algorithm_ != Algorithm::Ring && plan.size() == 1 && std::ssize(plan[0].inputs) == size_;
+}
+
+bool Schedule::goesWhole(const Payload& payload, const Reduction& reduction) const {
+  return inOneStage(reduction) && payload.bytes(payload.size()) <= kCargoBytes / (size_ - 1);
 }
 
 void Schedule::agree(Context& context, const Signature& signature) const {
@@ -43,6 +47,8 @@ void Schedule::reduce(Context& context, const Payload& payload, const Reduction&
     reduceOnRing(context, payload, reduction);
   } else if (goesWhole(payload, reduction)) {
     reduceWhole(context, planFor(reduction)[0], payload, reduction, gatherWhole(context, payload));
+  } else if (inOneStage(reduction) && fitsWindow(context.transport)) {
+    reduceInWindow(context, planFor(reduction)[0], payload, reduction);
   } else {
     reduceBySlices(context, planFor(reduction), payload, reduction);
   }

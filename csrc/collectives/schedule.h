@@ -23,6 +23,7 @@ class Schedule {
  private:
   void shareNorms(Context& context, const Payload& payload, const Reduction& reduction) const;
   const Plan& planFor(const Reduction& reduction) const;
+  bool inOneStage(const Reduction& reduction) const;
   bool goesWhole(const Payload& payload, const Reduction& reduction) const;
 
   Algorithm algorithm_;

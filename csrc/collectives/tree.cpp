@@ -16,14 +16,12 @@ void reduceStage(Context& context, const Stage& stage, const Payload& payload,
   const int inputs = static_cast<int>(stage.inputs.size());
   const Range held = rangeOf(stage.inputs[stage.own].holders, rank, size);
   const Range slice = rangeOf(stage.owners, rank, size);
-  const std::vector<Segment> segments = payload.segments(slice);
+  const std::vector<Segment> segments = payload.segments(slice, {0, std::ssize(payload.layers())});
   Operands operands{payload.dtype(), inputs, stage.own, {}, segments};
 
   Exchange exchange(context, payload);
-  std::vector<int> owners;
   for (const Share& owner : stage.owners) {
     exchange.send(owner.rank, held & owner.of(size));
-    owners.push_back(owner.rank);
   }
   const int64_t rowBytes = payload.bytes(roundUp(slice.size(), kSliceAlignment));
   std::byte* row = context.inbox.reserve((inputs - 1) * rowBytes);
@@ -45,7 +43,7 @@ void reduceStage(Context& context, const Stage& stage, const Payload& payload,
 
   if (inputs > 1) {
     combine(context, operands, combinationOf(reduction, stage), tallyOf(reduction, stage, rank),
-            owners);
+            ranksOf(stage.owners));
   }
 }
 

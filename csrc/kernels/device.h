@@ -39,6 +39,7 @@ struct GramTable {
   double* records = nullptr;
   int64_t segments = 0;
   int inputs = 0;
+  bool continued = false;  // gram() adds to the records; on the CPU only
 };
 
 // On request, Adasum adds up two squared norms for each segment: the inputs' and the result's.

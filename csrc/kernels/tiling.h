@@ -1,5 +1,5 @@
-// Kernels cut segments into tiles, the unit of work of a CPU thread or a CUDA block. The cuts
-// depend on sizes alone, never on addresses or thread counts, so the order of every sum is fixed.
+// Kernels cut segments into tiles, the unit of work of a CPU thread or a CUDA block. Cuts fall on
+// multiples of the tile size and never depend on addresses or threads, so every sum has one order.
 #pragma once
 
 #include <vector>
@@ -7,9 +7,6 @@
 #include "kernels/device.h"
 
 namespace adasum {
-
-// Cuts inside a segment fall on multiples of this many elements, which suits wide loads.
-inline constexpr int64_t kTileAlignment = 16;
 
 struct TiledSegment {
   Segment segment;
@@ -37,8 +34,7 @@ struct Tiling {
       (table[middle].firstTile <= tile ? low : high) = middle;
     }
     const Range whole = table[low].segment.range;
-    const int64_t begin =
-        whole.begin / kTileAlignment * kTileAlignment + (tile - table[low].firstTile) * tileSize;
+    const int64_t begin = (whole.begin / tileSize + tile - table[low].firstTile) * tileSize;
     return {low, whole & Range{begin, begin + tileSize}};
   }
 };
@@ -51,7 +47,7 @@ inline int64_t cutIntoTiles(std::span<const Segment> segments, int64_t tileSize,
   for (const Segment& segment : segments) {
     table.push_back({segment, tiles});
     if (!segment.range.empty()) {
-      tiles += ceilDiv(segment.range.begin % kTileAlignment + segment.range.size(), tileSize);
+      tiles += ceilDiv(segment.range.end, tileSize) - segment.range.begin / tileSize;
     }
   }
   table.push_back({{}, tiles});

@@ -2,18 +2,20 @@
 
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include "transport/c10d_transport.h"
+#include "transport/tensors.h"
 
 namespace adasum {
-
-at::TensorOptions hostOptionsFor(c10::Device device) {
-  return at::device(at::kCPU).pinned_memory(device.is_cuda());
-}
 
 StagedTransport::StagedTransport(Transport& host, c10::Device device)
     : Transport(host.rank(), host.size()), host_(host), device_(device) {}
 
 void StagedTransport::exchange(Messages sends, Messages receives) {
+  const c10::Stream stream = c10::impl::VirtualGuardImpl(device_.type()).getStream(device_);
+  if (host_.traits().takesDeviceMemory) {
+    stream.synchronize();
+    host_.exchange(sends, receives);
+    return;
+  }
   // Torch caches pinned memory, and reuses it only after the copies that are queued on it.
   std::vector<at::Tensor> buffers;
   const auto stage = [&](const Message& message) {
@@ -27,7 +29,7 @@ void StagedTransport::exchange(Messages sends, Messages receives) {
     hostSends.push_back(stage(message));
     buffers.back().copy_(bytesAt(message.data, message.bytes, device_), /*non_blocking=*/true);
   }
-  c10::impl::VirtualGuardImpl(device_.type()).getStream(device_).synchronize();
+  stream.synchronize();
 
   host_.exchange(hostSends, hostReceives);
   for (size_t i = 0; i < receives.size(); ++i) {

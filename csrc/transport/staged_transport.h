@@ -6,9 +6,6 @@
 
 namespace adasum {
 
-// Pinned, if `device` can make use of that.
-at::TensorOptions hostOptionsFor(c10::Device device);
-
 // Carries a device's memory over a transport for host memory. Blocks the calling thread.
 class StagedTransport final : public Transport {
  public:

@@ -16,8 +16,39 @@ struct Message {
 
 using Messages = std::span<const Message>;
 
+// Memory that all ranks of the group can read in place: a pane for each to write.
+class Window {
+ public:
+  virtual ~Window() = default;
+
+  virtual int64_t paneBytes() const = 0;
+  virtual std::byte* pane() = 0;
+  // Waits until all ranks have called it. Then panes show what each wrote before its call, and are
+  // valid until the next call; the caller's next pane is another one.
+  virtual void publish() = 0;
+  virtual const std::byte* published(int rank) = 0;
+};
+
+struct Patience {
+  std::chrono::milliseconds timeout = std::chrono::minutes(30);
+  void (*interrupt)() = nullptr;  // may throw
+
+  // For a waiting loop to call. Short waits are left alone, since asking takes Python's lock.
+  void allowInterrupt(std::chrono::nanoseconds waited) const {
+    if (interrupt != nullptr && waited > std::chrono::milliseconds(50)) {
+      interrupt();
+    }
+  }
+};
+
 class Transport {
  public:
+  struct Traits {
+    bool interruptible = false;      // honours Patience::interrupt
+    bool takesDeviceMemory = false;  // although it blocks the host
+    bool releasesOnFailure = true;   // or else a failed exchange may use its buffers for ever
+  };
+
   Transport(int rank, int size) : rank_(rank), size_(size) {}
   virtual ~Transport() = default;
 
@@ -26,19 +57,28 @@ class Transport {
 
   // Starts all the messages together and returns when all are done, or on an accelerator, when all
   // are queued on the current stream. There are no tags: messages between two ranks match in order.
-  // A send may block until it is received. No message is empty. In host memory, a receive may be
-  // longer than the message that it gets. Throws if a peer is lost or the timeout passes.
+  // A send may block until it is received. No message is empty. In host memory, a receive of up to
+  // 256 KiB may be longer than the message that it gets. Throws if a peer is lost or time runs out.
   virtual void exchange(Messages sends, Messages receives) = 0;
 
-  void setTimeout(std::chrono::milliseconds timeout) { timeout_ = timeout; }
+  virtual Traits traits() const { return {}; }
+  virtual Window* window() { return nullptr; }
+
+  // These two may be called from any thread.
+  // Makes every exchange fail from now on, and the peers' too if it can.
+  virtual void disconnect() {}
+  // Whether `peer` is known to have died or disconnected.
+  virtual bool lost(int /*peer*/) { return false; }
+
+  void setPatience(Patience patience) { patience_ = patience; }
 
  protected:
-  std::chrono::milliseconds timeout() const { return timeout_; }
+  const Patience& patience() const { return patience_; }
 
  private:
   int rank_;
   int size_;
-  std::chrono::milliseconds timeout_ = std::chrono::minutes(30);
+  Patience patience_;
 };
 
 }  // namespace adasum

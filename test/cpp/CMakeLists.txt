@@ -8,7 +8,8 @@ add_compile_options(-O1)
 add_library(test_main OBJECT support/main.cpp)
 target_compile_options(test_main PRIVATE -O0)
 
-add_executable(core_tests agreement_test.cpp kernels_test.cpp scale_test.cpp schedule_test.cpp)
+add_executable(core_tests
+  agreement_test.cpp kernels_test.cpp scale_test.cpp schedule_test.cpp shared_memory_test.cpp)
 target_link_libraries(core_tests PRIVATE adasum_core test_main cuda_on_host)
 set_target_properties(core_tests PROPERTIES UNITY_BUILD ON)
 

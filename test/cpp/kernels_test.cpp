@@ -85,7 +85,7 @@ void expectTree(const Array& result, DType dtype, const std::vector<Vector>& inp
 
 }  // namespace
 
-TEST_CASE("the passes match the definition for ragged layers, wherever the inputs lie") {
+TEST_CASE("the passes match the definition for ragged layers, wherever the inputs lie", "[cuda]") {
   const auto name = GENERATE(from_range(deviceNames()));
   const DType dtype = GENERATE(from_range(kFloating));
   const int count = GENERATE(range(2, kMaxInputs + 1));
@@ -115,7 +115,7 @@ TEST_CASE("bits depend on neither the instruction set nor the threads") {
   }
 }
 
-TEST_CASE("values whose squares leave the format's range stay accurate") {
+TEST_CASE("values whose squares leave the format's range stay accurate", "[cuda]") {
   const auto name = GENERATE(from_range(deviceNames()));
   const auto [dtype, scale] = GENERATE(table<DType, long double>({{DType::F16, 1.5e4L},
                                                                   {DType::BF16, 1e30L},
@@ -135,7 +135,7 @@ TEST_CASE("values whose squares leave the format's range stay accurate") {
   expectTree(reduce(*makeDevice(name), dtype, inputs, {60000}), dtype, inputs, {60000});
 }
 
-TEST_CASE("inputs that cancel leave a bounded result, as accurate as the docs say") {
+TEST_CASE("inputs that cancel leave a bounded result, as accurate as the docs say", "[cuda]") {
   const auto name = GENERATE(from_range(deviceNames()));
   const auto [remainder, bound] = GENERATE(table<double, double>(
       {{1e-2, 1e-11}, {1e-4, 1e-7}, {1e-6, 1e-3}, {1e-7, 1}, {1e-9, 1}, {1e-13, 1}, {0, 1e-15}}));
@@ -146,7 +146,7 @@ TEST_CASE("inputs that cancel leave a bounded result, as accurate as the docs sa
   REQUIRE(error(result, tree(inputs), inputs) <= bound);
 }
 
-TEST_CASE("one Inf or NaN spoils its whole layer and no other") {
+TEST_CASE("one Inf or NaN spoils its whole layer and no other", "[cuda]") {
   const auto name = GENERATE(from_range(deviceNames()));
   const DType dtype = GENERATE(from_range(kFloating));
   const long double bad = GENERATE(INFINITY, NAN);
@@ -157,7 +157,7 @@ TEST_CASE("one Inf or NaN spoils its whole layer and no other") {
   REQUIRE((result[2] == 1.25 && result[3] == 0.75));
 }
 
-TEST_CASE("every 16-bit value is read exactly and results round to nearest even") {
+TEST_CASE("every 16-bit value is read exactly and results round to nearest even", "[cuda]") {
   const auto name = GENERATE(from_range(deviceNames()));
   const DType dtype = GENERATE(DType::F16, DType::BF16);
   const double factor = GENERATE(1.0, 1.5, 0.0625, 1.3125);
@@ -174,7 +174,7 @@ TEST_CASE("every 16-bit value is read exactly and results round to nearest even"
   }));
 }
 
-TEST_CASE("Min and Max keep a NaN from either side") {
+TEST_CASE("Min and Max keep a NaN from either side", "[cuda]") {
   const auto name = GENERATE(from_range(deviceNames()));
   const Combination combination{.op = GENERATE(Op::Min, Op::Max), .weights = {1, 1}};
   const Vector got =
@@ -184,7 +184,7 @@ TEST_CASE("Min and Max keep a NaN from either side") {
   REQUIRE(got[2] == (combination.op == Op::Min ? 2 : 3));
 }
 
-TEST_CASE("integers are exact, and booleans stay 0 or 1") {
+TEST_CASE("integers are exact, and booleans stay 0 or 1", "[cuda]") {
   const auto device = makeDevice(GENERATE(from_range(deviceNames())));
   const auto run = [&]<class T>(DType dtype, const Combination& combination, T a, T b) {
     std::vector<T> own(1000, a);
@@ -205,7 +205,7 @@ TEST_CASE("integers are exact, and booleans stay 0 or 1") {
   CHECK(run(DType::Bool, {.weights = {1, 1}}, uint8_t{1}, uint8_t{1}) == 1);
 }
 
-TEST_CASE("copies move exactly their bytes at any alignment") {
+TEST_CASE("copies move exactly their bytes at any alignment", "[cuda]") {
   const auto device = makeDevice(GENERATE(from_range(deviceNames())));
   std::vector<std::byte> from(40000);
   std::ranges::generate(from, [random = std::mt19937(1)]() mutable { return std::byte(random()); });
@@ -224,7 +224,7 @@ TEST_CASE("copies move exactly their bytes at any alignment") {
   REQUIRE((to == expected));
 }
 
-TEST_CASE("tables add up across exponents") {
+TEST_CASE("tables add up across exponents", "[cuda]") {
   const auto device = makeDevice(GENERATE(from_range(deviceNames())));
   const std::vector<double> tables{0, 0, 0, 0, 1, 2, 3, -2000, 4, 4, 4, -2002};
   std::vector<double> total(4);
@@ -232,7 +232,7 @@ TEST_CASE("tables add up across exponents") {
   REQUIRE(total == std::vector<double>{2, 3, 4, -2000});
 }
 
-TEST_CASE("the number of CUDA launches does not grow with the number of layers") {
+TEST_CASE("the number of CUDA launches does not grow with the number of layers", "[cuda]") {
   const auto launches = [](const std::vector<int64_t>& lengths) {
     const int64_t before = cudaLaunchesOnHost();
     reduce(*makeCudaOnHost(), DType::F32, gradients(DType::F32, 2, 300), lengths);
@@ -244,7 +244,7 @@ TEST_CASE("the number of CUDA launches does not grow with the number of layers")
 
 TEST_CASE("tiles cover each segment exactly once, beyond 2^32 elements too") {
   std::mt19937_64 random(GENERATE(range(0, 50)));
-  const int64_t tileSize = kTileAlignment << random() % 28;
+  const int64_t tileSize = int64_t{16} << random() % 28;
   std::vector<Segment> segments(1 + random() % 20);
   auto at = static_cast<int64_t>(random() % (int64_t{1} << 33));
   for (Segment& segment : segments) {

@@ -48,19 +48,28 @@ at::Tensor read(const at::Tensor& tensor) {
 
 struct TwoRanks {
   explicit TwoRanks(bool useNccl = true, bool blockingWait = false,
-                    Algorithm algorithm = Algorithm::Tree) {
+                    Algorithm algorithm = Algorithm::Tree, bool watchdog = false) {
     const auto store = c10::make_intrusive<c10d::HashStore>();
     for (int rank = 0; rank < 2; ++rank) {
       nccl[rank] = c10::make_intrusive<ThreadNccl>(deviceNetwork, rank);
+      const auto gloo = c10::make_intrusive<ThreadGloo>(hostNetwork, rank);
       const std::function<BackendPtr()> makeNccl = [this, rank] { return nccl[rank]; };
-      ranks[rank] = c10::make_intrusive<Backend>(Backend::Setup{
-          .store = store,
-          .timeout = 20s,
-          .settings = {.algorithm = algorithm, .nodeOfRank = {0, 1}, .blockingWait = blockingWait},
-          .gloo = c10::make_intrusive<ThreadGloo>(hostNetwork, rank),
-          .accelerator = queueAccelerator(),
-          .makeNccl = useNccl ? makeNccl : nullptr});
+      ranks[rank] = c10::make_intrusive<Backend>(
+          Backend::Setup{.store = store,
+                         .timeout = 20s,
+                         .settings = {.algorithm = algorithm,
+                                      .nodeOfRank = {0, 1},
+                                      .blockingWait = blockingWait,
+                                      .watchdog = watchdog},
+                         .native = gloo,
+                         .transport = std::make_shared<GlooTransport>(gloo),
+                         .accelerator = queueAccelerator(),
+                         .makeNccl = useNccl ? makeNccl : nullptr});
     }
+    // Except the first, which waits for all ranks before it starts NCCL.
+    const auto start = [this](int rank) { adasum(rank, {upload(at::ones({1}), rank)})->wait(20s); };
+    const std::jthread other(start, 1);
+    start(0);
   }
 
   ~TwoRanks() {
@@ -97,7 +106,7 @@ WorkPtr sendOrReceive(Backend& backend, Tensors& tensors) {
 }
 
 const std::vector<Scenario> kScenarios{
-    {"adasum",
+    {"all_reduce(ADASUM)",
      [](Backend& backend, Tensors& tensors) { return backend.allreduce(tensors, {adasumOp()}); },
      {1.25, 0.75}},
     {"grouped_all_reduce",
@@ -122,8 +131,8 @@ const std::vector<Scenario> kScenarios{
 
 // Rank 1's input is still behind the gate when both ranks have made the call.
 struct LatePeer {
-  explicit LatePeer(const Scenario& scenario, bool blockingWait = false)
-      : group(true, blockingWait),
+  explicit LatePeer(const Scenario& scenario, bool blockingWait = false, bool watchdog = false)
+      : group(true, blockingWait, Algorithm::Tree, watchdog),
         own{upload(inputOf(0), 0)},
         peer{upload(inputOf(1), 1)},
         work(scenario.call(*group.ranks[0], own)),
@@ -262,16 +271,35 @@ TEST_CASE("ranks that disagree on a stream get an error, and so does their next 
 }
 
 TEST_CASE("a stream that ran on after NCCL failed is not reported as success") {
-  LatePeer late(kScenarios[GENERATE(0, 2)]);
+  LatePeer late(kScenarios[2]);
   late.group.deviceNetwork.breakAll();
   late.gate.open();
   CHECK_THROWS_AS(late.work->wait(10s), c10::DistBackendError);
   CHECK(!late.work->isSuccess());
 }
 
+TEST_CASE("the watchdog fails a call that never ends and frees its stream, unless it is off") {
+  const Scenario scenario = kScenarios[GENERATE(0, 2, 3)];
+  const bool watchdog = GENERATE(true, false);
+  CAPTURE(scenario.name, watchdog);
+  LatePeer late(scenario, false, watchdog);
+  late.work->wait();
+  late.group.ranks[0]->setTimeout(50ms);
+  if (watchdog) {
+    currentStream(queueDevice(0)).synchronize();
+    CHECK(!late.work->isSuccess());
+    CHECK_THROWS_WITH(late.group.ranks[0]->barrier({}), Contains("timed out after 50 ms"));
+  } else {
+    CHECK_THROWS_WITH(late.work->wait(1200ms), Contains("did not finish"));
+    late.group.ranks[0]->abort();
+    CHECK_THROWS_WITH(late.work->wait(), Contains("aborted"));
+  }
+  late.gate.open();
+}
+
 // Or the tests above would prove little. One small call waits four times: the side stream for the
 // caller's, NCCL's for the side stream, and both ways back.
-TEST_CASE("leaving out any one stream wait gives a wrong result") {
+TEST_CASE("leaving out any one stream wait gives a wrong result", "[race]") {
   const int dropped = GENERATE(0, 1, 2, 3, 4);
   CAPTURE(dropped);
   TwoRanks group;

@@ -1,6 +1,7 @@
 """A test marked `ranks(2, 3)` runs on every rank of a group of 2, and then of 3.
 
-It may take the arguments `rank` and `size`. The marker's keywords go to Workers.run.
+It may take the arguments `rank` and `size`. The marker's keywords go to Workers.run. Tests
+that use workers run over every transport, or over those that a `transports` marker names.
 """
 
 import inspect
@@ -10,7 +11,8 @@ import hypothesis
 import pytest
 import torch
 
-from workers import Workers
+from torch_adasum import _mpi_job
+from workers import TRANSPORTS, MpiWorkers, Workers
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 for name in [name for name in os.environ if name.startswith("ADASUM_")]:
@@ -26,10 +28,18 @@ hypothesis.settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")
-def workers():
-    pool = Workers()
-    yield pool
-    pool.stop()
+def pools():
+    pools = {name: (MpiWorkers if name == "mpi" else Workers)(name) for name in TRANSPORTS}
+    yield pools
+    for pool in pools.values():
+        pool.stop()
+
+
+@pytest.fixture(scope="module")
+def workers(request, pools):
+    if request.param == "mpi" and not _mpi_job.is_built():
+        pytest.skip("this build has no MPI")
+    return pools[request.param]
 
 
 @pytest.fixture
@@ -37,19 +47,18 @@ def rank():
     """Each worker puts its own in place of this."""
 
 
-@pytest.fixture(autouse=True)
-def _always(workers, size):
-    """Lets the hooks below reach these whether or not a test names them."""
-
-
-@pytest.fixture
-def size():
-    """The marker's sizes replace this."""
+@pytest.hookimpl(tryfirst=True)
+def pytest_pycollect_makeitem(obj):
+    if inspect.isfunction(obj) and any(m.name == "ranks" for m in getattr(obj, "pytestmark", [])):
+        pytest.mark.usefixtures("workers", "size")(obj)
 
 
 def pytest_generate_tests(metafunc):
     if marker := metafunc.definition.get_closest_marker("ranks"):
         metafunc.parametrize("size", marker.args)
+    if "workers" in metafunc.fixturenames:
+        chosen = metafunc.definition.get_closest_marker("transports")
+        metafunc.parametrize("workers", chosen.args if chosen else TRANSPORTS, indirect=True)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -4,10 +4,15 @@ import subprocess
 import sys
 import textwrap
 
+MPIRUN = [
+    *("mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"),
+    *("--mca", "btl", "self,vader", "--mca", "oob_tcp_if_include", "lo"),
+]
 
-def python(folder, *arguments, check=True, env=None):
+
+def python(folder, *arguments, check=True, env=None, launcher=()):
     result = subprocess.run(
-        [sys.executable, *map(str, arguments)],
+        [*launcher, sys.executable, *map(str, arguments)],
         cwd=folder,
         env=env,
         capture_output=True,
@@ -21,6 +26,10 @@ def python(folder, *arguments, check=True, env=None):
 def torchrun(folder, ranks, *arguments, **keywords):
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     return python(folder, *launcher, f"--nproc-per-node={ranks}", *arguments, **keywords)
+
+
+def mpirun(folder, ranks, *arguments, **keywords):
+    return python(folder, *arguments, launcher=[*MPIRUN, "-n", str(ranks)], **keywords)
 
 
 def script(folder, text):

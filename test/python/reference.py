@@ -1,5 +1,6 @@
 """Adasum straight from its definition, in float64, and the data that tests share."""
 
+import contextlib
 import functools
 
 import torch
@@ -58,6 +59,16 @@ def everyones(value, group=None):
     values = [None] * dist.get_world_size(group)
     dist.all_gather_object(values, value, group)
     return values
+
+
+@contextlib.contextmanager
+def in_turn(rank):
+    """Ranks run the block one after another, so nothing in it may need a peer."""
+    store = dist.distributed_c10d._get_default_store()
+    if rank > 0:
+        store.wait([f"turn {rank}"])
+    yield
+    store.set(f"turn {rank + 1}", "")
 
 
 def bits(tensor):

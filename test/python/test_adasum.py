@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import reference
-from reference import FLOATING, assert_adasum, assert_same_on_all_ranks, bits, gradients
+from reference import FLOATING, assert_adasum, assert_same_on_all_ranks, bits, gradients, in_turn
 from torch_adasum import ADASUM, grouped_all_reduce
 from torch_adasum._group import backend_of
 
@@ -198,7 +198,7 @@ def test_complex_tensors_count_as_pairs_of_reals(rank):
 
 @pytest.mark.ranks(2)
 def test_unsupported_tensors_are_refused_before_anything_is_sent(rank):
-    if rank == 0:
+    with in_turn(rank):
         for tensor, kind in [
             (torch.ones(2, dtype=torch.int64), "int64"),
             (torch.ones(2, dtype=torch.bool), "bool"),
@@ -241,6 +241,7 @@ def test_scratch_memory_is_bounded_and_reused(kind, limit):
     assert backend_of(None).scratch_bytes() == first
 
 
+@pytest.mark.transports("shared")
 @pytest.mark.ranks(2, backend="gloo")
 def test_stock_gloo_refuses_the_op_and_never_sums():
     tensor = torch.ones(2)

@@ -20,7 +20,10 @@ from reference import FLOATING, assert_adasum, assert_same_on_all_ranks, bits, g
 from torch_adasum import ADASUM, Options, adasum_hook, grouped_all_reduce
 from torch_adasum._native import C
 
-pytestmark = pytest.mark.skipif(torch.cuda.device_count() == 0, reason="needs a GPU")
+pytestmark = [
+    pytest.mark.skipif(torch.cuda.device_count() == 0, reason="needs a GPU"),
+    pytest.mark.transports("shared"),
+]
 
 # Cycles of a kernel that runs for about a second.
 LONG = 2_000_000_000

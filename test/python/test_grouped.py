@@ -1,3 +1,4 @@
+import contextlib
 import re
 import time
 
@@ -6,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
 
-from reference import FLOATING, assert_adasum, bits, gradients
+from reference import FLOATING, assert_adasum, bits, gradients, in_turn
 from torch_adasum import ADASUM, grouped_all_reduce
 
 OPS = {
@@ -92,7 +93,7 @@ def test_the_coalesced_calls_are_the_same_request(rank):
 
 @pytest.mark.ranks(2)
 def test_an_empty_list_does_nothing(rank):
-    if rank == 0:
+    with in_turn(rank):
         assert grouped_all_reduce([]) is None
         work = grouped_all_reduce([], ADASUM, async_op=True)
         assert work.is_completed()
@@ -105,7 +106,7 @@ def test_an_empty_list_does_nothing(rank):
 @pytest.mark.ranks(2)
 def test_bad_lists_are_refused_before_anything_is_sent_or_changed(rank):
     base, whole = torch.ones(4, 4), torch.ones(3, dtype=torch.int32)
-    for tensors, arguments, error, message in [
+    cases = [
         ([base, torch.ones(1, device="meta")], {}, ValueError, "one device.*cpu.*meta"),
         ([base, base], {}, ValueError, "overlaps another"),
         ([base[:3], base[2:]], {}, ValueError, "overlaps another"),
@@ -119,8 +120,9 @@ def test_bad_lists_are_refused_before_anything_is_sent_or_changed(rank):
         ([base], {"op": "sum"}, TypeError, "op must be"),
         ([base, None], {}, TypeError, "item 1 is NoneType"),
         (base, {}, TypeError, "list of tensors"),
-    ]:
-        if rank == 0:
+    ]
+    with in_turn(rank):
+        for tensors, arguments, error, message in cases:
             with pytest.raises(error, match=message):
                 grouped_all_reduce(tensors, **arguments)
     assert base.eq(1).all()
@@ -171,8 +173,22 @@ def test_calls_made_in_different_orders_are_not_paired(rank):
         works["adasum"].wait()
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    "skipped", [[], [torch.ones(2, dtype=torch.int64)]], ids=["empty", "refused"]
+)
+def test_a_call_that_one_rank_skipped_is_not_paired_with_its_next(rank, skipped):
+    if rank == 0:
+        with contextlib.suppress(TypeError):
+            grouped_all_reduce(skipped, ADASUM)
+    with pytest.raises(dist.DistBackendError, match="refused or empty: 0 on rank 1; 1 on rank 0"):
+        grouped_all_reduce([torch.ones(2)], ADASUM)
+
+
 @pytest.mark.ranks(2, timeout=1)
 def test_adasum_against_a_plain_sum_names_both_calls_at_the_timeout(rank):
     tensor = torch.ones(2)
-    with pytest.raises(dist.DistBackendError, match="adasum #1 on rank 0; all_reduce #1 on rank 1"):
+    with pytest.raises(
+        dist.DistBackendError, match=r"all_reduce #1 on rank 1; all_reduce\(ADASUM\) #1 on rank 0"
+    ):
         dist.all_reduce(tensor, op=ReduceOp.SUM if rank else ADASUM)

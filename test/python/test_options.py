@@ -9,6 +9,8 @@ import reference
 from torch_adasum import ADASUM, Options, _group
 from torch_adasum._options import resolve
 
+pytestmark = pytest.mark.transports("shared")
+
 
 @pytest.mark.parametrize(
     ("field", "text", "expected"),

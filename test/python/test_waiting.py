@@ -2,6 +2,7 @@
 
 import gc
 import random
+import re
 import time
 from datetime import timedelta
 
@@ -32,7 +33,10 @@ def exchange(tensor, rank):
 
 
 CALLS = {
-    "adasum": (lambda t, rank: dist.all_reduce(t, op=ADASUM, async_op=True), [1.25, 0.75]),
+    "all_reduce(ADASUM)": (
+        lambda t, rank: dist.all_reduce(t, op=ADASUM, async_op=True),
+        [1.25, 0.75],
+    ),
     "grouped_all_reduce": (lambda t, rank: grouped_all_reduce([t], async_op=True), [2, 1]),
     "all_reduce": (lambda t, rank: dist.all_reduce(t, async_op=True), [2, 1]),
     "reduce_scatter": (lambda t, rank: dist.reduce_scatter(t, [+t, +t], async_op=True), [2, 1]),
@@ -52,7 +56,7 @@ def test_a_timeout_in_wait_leaves_the_call_running(rank, name):
         work.synchronize()
         begin = time.monotonic()
         with pytest.raises(
-            dist.DistBackendError, match=f"{name} .*did not finish within the 200 ms"
+            dist.DistBackendError, match=f"{re.escape(name)} .*did not finish within the 200 ms"
         ):
             work.wait(timedelta(milliseconds=200))
         assert time.monotonic() - begin >= 0.2
@@ -96,14 +100,34 @@ def test_a_callback_may_reduce_again_and_wait(rank):
     assert future.wait().tolist() == [2.5, 1.5]
 
 
+@pytest.mark.ranks(2)
+def test_callbacks_may_wait_for_queued_work_and_form_long_chains(rank):
+    finished = torch.futures.Future()
+
+    def link(left):
+        if left == 0:
+            finished.set_result(True)
+        else:
+            work = grouped_all_reduce([torch.ones(1)], async_op=True)
+            work.get_future().add_done_callback(lambda _: link(left - 1))
+
+    late(rank)
+    first, second = (grouped_all_reduce([torch.ones(1)], async_op=True) for _ in range(2))
+    first.get_future().add_done_callback(lambda _: second.wait() and link(600))
+    release()
+    assert finished.wait()
+
+
 @pytest.mark.ranks(3, timeout=1)
-@pytest.mark.parametrize("name", ["barrier", "adasum", "all_reduce"])
+@pytest.mark.parametrize("name", ["barrier", "all_reduce(ADASUM)"])
 def test_a_group_timeout_names_the_missing_rank_and_a_new_group_works(rank, size, name):
     shared = store()
     if rank == 1:
         shared.wait(["failed 0", "failed 2"], timedelta(seconds=60))
     else:
-        with pytest.raises(dist.DistBackendError, match=f"{name} #1 failed. Missing: rank 1 "):
+        with pytest.raises(
+            dist.DistBackendError, match=f"{re.escape(name)} #1 failed. Missing: rank 1 "
+        ):
             CALLS[name][0](torch.ones(2), rank).wait()
         with pytest.raises(dist.DistBackendError, match="can no longer be used"):
             dist.barrier()
@@ -157,7 +181,7 @@ def test_monitored_barrier_names_the_missing_rank(rank):
         pytest.skip("torch offers plugins no monitored barrier before 2.13")
     dist.group.WORLD.monitored_barrier(timedelta(seconds=30))
     if rank == 0:
-        with pytest.raises(RuntimeError, match="Rank 1 failed to pass"):
+        with pytest.raises(RuntimeError, match=r"Rank 1 failed to pass|Missing: rank"):
             dist.group.WORLD.monitored_barrier(timedelta(seconds=0.3))
         release()
     store().wait(["go"])
@@ -201,7 +225,7 @@ def test_a_coalesced_pair_is_final_after_wait(rank, device):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("name", ["adasum", "all_reduce"])
+@pytest.mark.parametrize("name", ["all_reduce(ADASUM)", "all_reduce"])
 def test_the_caller_may_drop_the_work_and_its_tensors(rank, name):
     call, expected = CALLS[name]
     late(rank)

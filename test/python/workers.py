@@ -3,19 +3,28 @@
 import importlib
 import multiprocessing
 import os
+import subprocess
+import sys
 import tempfile
 import time
 import traceback
 from datetime import timedelta
-from multiprocessing.connection import wait
+from multiprocessing.connection import Client, Listener, wait
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import torch_adasum as adasum
+from launch import MPIRUN
 
-PATIENCE = 120
+PATIENCE = 60
+MOST_MPI_RANKS = 9
+TRANSPORTS = {
+    "shared": {},
+    "gloo": {"ADASUM_SHARED_MEMORY": "off"},
+    "mpi": {"ADASUM_TRANSPORT": "mpi"},
+}
 
 
 def serve(connection):
@@ -30,10 +39,11 @@ def serve(connection):
             connection.send(("failed", "".join(lines)))
 
 
-def run_job(module, name, arguments, rank, size, path, backend, timeout, options):
+def run_job(module, name, arguments, rank, size, path, backend, timeout, options, transport):
     torch.manual_seed(rank)
     torch.set_num_threads(1)
     environment = dict(os.environ)
+    os.environ.update(TRANSPORTS[transport])
     dist.init_process_group(
         backend,
         store=dist.FileStore(path, size),
@@ -51,7 +61,8 @@ def run_job(module, name, arguments, rank, size, path, backend, timeout, options
 
 
 class Workers:
-    def __init__(self):
+    def __init__(self, transport):
+        self.transport = transport
         self.processes = []
         self.connections = []
 
@@ -71,8 +82,21 @@ class Workers:
             process.join()
         self.processes, self.connections = [], []
 
-    def run(self, size, function, arguments=None, backend="adasum", timeout=60, **options):
-        """Calls `function` on every rank and returns the results in rank order."""
+    def run(
+        self,
+        size,
+        function,
+        arguments=None,
+        backend="adasum",
+        timeout=60,
+        victim=None,
+        patience=PATIENCE,
+        **options,
+    ):
+        """Calls `function` on every rank and returns the results by rank.
+
+        The rank `victim` is expected never to return.
+        """
         self.start(size)
         with tempfile.TemporaryDirectory() as folder:
             for rank in range(size):
@@ -87,18 +111,22 @@ class Workers:
                     "backend": backend,
                     "timeout": timeout,
                     "options": options,
+                    "transport": self.transport,
                 }
                 self.connections[rank].send(job)
             try:
-                return self.collect(size)
+                results = self.collect([rank for rank in range(size) if rank != victim], patience)
             except BaseException:
                 self.stop()
                 raise
+        if victim is not None:
+            self.stop()
+        return results
 
-    def collect(self, size):
-        results, failures = {}, []
-        waiting = {self.connections[rank]: rank for rank in range(size)}
-        deadline = time.monotonic() + PATIENCE
+    def collect(self, ranks, patience):
+        results, failures, skip = {}, [], None
+        waiting = {self.connections[rank]: rank for rank in ranks}
+        deadline = time.monotonic() + patience
         while waiting and (ready := wait(list(waiting), deadline - time.monotonic())):
             for connection in ready:
                 rank = waiting.pop(connection)
@@ -107,11 +135,44 @@ class Workers:
                 except EOFError:
                     status, results[rank] = "failed", "the process died"
                 if status == "skip":
-                    pytest.skip(results[rank])
+                    skip = results[rank]
                 if status == "failed":
                     failures.append(f"rank {rank}: {results[rank]}")
                     deadline = min(deadline, time.monotonic() + 1)
         if failures or waiting:
             unfinished = f"unfinished ranks: {sorted(waiting.values())}"
             pytest.fail("\n".join([*failures[:2], unfinished]), pytrace=False)
-        return [results[rank] for rank in range(size)]
+        if skip:
+            pytest.skip(skip)
+        return results
+
+
+class MpiWorkers(Workers):
+    """One MPI job, of which each test's group is a part."""
+
+    def start(self, size):
+        if self.processes:
+            return
+        with Listener(family="AF_UNIX") as listener:
+            command = [
+                *MPIRUN,
+                "-n",
+                str(MOST_MPI_RANKS),
+                sys.executable,
+                __file__,
+                listener.address,
+            ]
+            self.processes = [subprocess.Popen(command)]
+            listener._listener._socket.settimeout(PATIENCE)
+            self.connections = [listener.accept() for _ in range(MOST_MPI_RANKS)]
+
+    def stop(self):
+        for launcher in self.processes:
+            launcher.terminate()
+            launcher.wait()
+        self.processes, self.connections = [], []
+
+
+if __name__ == "__main__":
+    adasum._mpi_job.rank()  # starting MPI takes all of its ranks
+    serve(Client(sys.argv[1]))

@@ -11,6 +11,15 @@ class Algorithm(Enum):
     ring = 1
     hierarchical = 2
 
+class Transport: ...
+
+class SharedSegment:
+    def __init__(self, file: int, seat: int, seats: int) -> None: ...
+
+def gloo_transport(
+    gloo: _Backend, segment: SharedSegment | None, neighbours: Sequence[int]
+) -> Transport: ...
+
 class Backend(_Backend):
     def __init__(
         self,
@@ -20,7 +29,9 @@ class Backend(_Backend):
         algorithm: Algorithm,
         node_of_rank: Sequence[int],
         blocking_wait: bool,
-        gloo: _Backend,
+        watchdog: bool,
+        native: _Backend,
+        transport: Transport,
         make_nccl: Callable[[], _Backend] | None,
         split: Callable[[dist.Store, list[int], str, timedelta], _Backend],
     ) -> None: ...
@@ -31,6 +42,7 @@ class Backend(_Backend):
         prescale: float = 1.0,
         postscale: float = 1.0,
         norms: torch.Tensor | None = None,
+        awaited: bool = False,
     ) -> dist.Work: ...
     def scratch_bytes(self) -> int: ...
     def close(self, patience: timedelta) -> None: ...

@@ -79,7 +79,9 @@ def grouped_all_reduce(
     if not issubclass(type(op), ReduceOp):  # torch has redefined isinstance for this class
         raise TypeError(f"adasum: op must be torch_adasum.ADASUM or a dist.ReduceOp, not {op!r}")
 
-    work = backend_of(group).grouped_all_reduce(tensors, op, prescale_factor, postscale_factor)
+    work = backend_of(group).grouped_all_reduce(
+        tensors, op, prescale_factor, postscale_factor, awaited=not async_op
+    )
     if async_op:
         return work
     work.wait()

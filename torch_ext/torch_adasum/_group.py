@@ -14,11 +14,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from torch_adasum import _rendezvous
+from torch_adasum import _mpi_job, _rendezvous, _shared_memory
 from torch_adasum._native import C
 from torch_adasum._options import Options, resolve
 
-_SHARED_SETTINGS = ["algorithm", "transport", "ranks_per_node"]
+_SHARED_SETTINGS = ["algorithm", "transport", "shared_memory", "ranks_per_node"]
 _PATIENCE_AT_EXIT = timedelta(seconds=3)
 
 
@@ -73,26 +73,45 @@ def _build(recipe: Recipe) -> C.Backend:
             "adasum: transport is 'nccl', but this process has no GPU or its torch has no NCCL"
         )
     card = {**dataclasses.asdict(options), "host": socket.gethostname()}
+    if options.transport == "mpi":
+        card["mpi_rank"] = _mpi_job.rank()
     store, cards = _rendezvous.meet(recipe.store, recipe.rank, size, recipe.timeout, card)
     _rendezvous.check_shared(cards, _SHARED_SETTINGS)
-    nodes = _find_nodes(recipe, [card["host"] for card in cards])
-    recipe = dataclasses.replace(recipe, store=store, nodes=nodes)
+    hosts = [card["host"] for card in cards]
+    recipe = dataclasses.replace(recipe, store=store, nodes=_find_nodes(recipe, hosts))
 
-    gloo = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), recipe.rank, size, recipe.timeout)
+    if options.transport == "mpi":
+        mpi_ranks = [card["mpi_rank"] for card in cards]
+        native, transport = _mpi_job.connect(mpi_ranks, recipe.name, recipe.timeout)
+    else:
+        native, transport = _connect_gloo(recipe, hosts)
+    uses_nccl = has_nccl and options.transport in ("auto", "nccl")
     backend = C.Backend(
         store=store,
         timeout=recipe.timeout,
         algorithm=getattr(C.Algorithm, str(options.algorithm)),
-        node_of_rank=nodes,
+        node_of_rank=recipe.nodes,
         blocking_wait=bool(options.blocking_wait),
-        gloo=gloo,
-        make_nccl=partial(_make_nccl, recipe) if has_nccl and options.transport != "gloo" else None,
+        watchdog=bool(options.watchdog),
+        native=native,
+        transport=transport,
+        make_nccl=partial(_make_nccl, recipe) if uses_nccl else None,
         split=partial(_split, recipe),
     )
     for closed in [each for each in _open if each.closed]:
         del _open[closed]
     _open[backend] = recipe
     return backend
+
+
+def _connect_gloo(recipe: Recipe, hosts: list[str]) -> tuple[Any, C.Transport]:
+    store = dist.PrefixStore("gloo", recipe.store)
+    gloo = dist.ProcessGroupGloo(store, recipe.rank, len(hosts), recipe.timeout)
+    neighbours = [rank for rank, host in enumerate(hosts) if host == hosts[recipe.rank]]
+    segment = None
+    if recipe.options.shared_memory and len(neighbours) > 1:
+        segment = _shared_memory.share(recipe.store, recipe.rank, neighbours, recipe.timeout)
+    return gloo, C.gloo_transport(gloo, segment, neighbours)
 
 
 def _find_nodes(recipe: Recipe, hosts: list[str]) -> list[int]:
@@ -126,7 +145,18 @@ def _make_nccl(recipe: Recipe) -> Any:
     options.global_ranks_in_group = recipe.global_ranks
     options.group_name = recipe.name
     store = dist.PrefixStore("nccl", recipe.store)
-    return dist.ProcessGroupNCCL(store, recipe.rank, len(recipe.global_ranks), options)
+    # Read once, by this constructor: it then starts no watchdog, which would end the process where
+    # ours raises an error. We never call the wait() that it also changes.
+    variable = "TORCH_NCCL_BLOCKING_WAIT"
+    before = os.environ.get(variable)
+    os.environ[variable] = "1"
+    try:
+        return dist.ProcessGroupNCCL(store, recipe.rank, len(recipe.global_ranks), options)
+    finally:
+        if before is None:
+            del os.environ[variable]
+        else:
+            os.environ[variable] = before
 
 
 def _split(

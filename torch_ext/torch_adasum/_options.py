@@ -42,9 +42,11 @@ _boolean = _one_of(
 # Each setting's parser and default.
 _SETTINGS: dict[str, tuple[Parser, Any]] = {
     "algorithm": (_name("tree", "ring", "hierarchical"), "tree"),
-    "transport": (_name("auto", "gloo", "nccl"), "auto"),
+    "transport": (_name("auto", "gloo", "nccl", "mpi"), "auto"),
+    "shared_memory": (_boolean, True),
     "ranks_per_node": (_positive_integer, None),
     "blocking_wait": (_boolean, False),
+    "watchdog": (_boolean, True),
 }
 
 
@@ -59,17 +61,21 @@ class Options:
 
     Attributes:
         algorithm: "tree" (the default), "ring" or "hierarchical".
-        transport: "auto" (the default: NCCL for CUDA tensors, Gloo for CPU tensors), "gloo" or
-            "nccl".
+        transport: "auto" (the default: NCCL for CUDA tensors, Gloo for CPU tensors), "gloo",
+            "nccl" or "mpi".
+        shared_memory: lets ranks of one host bypass Gloo's sockets. On by default.
         ranks_per_node: puts global rank r on node r // ranks_per_node. By default, nodes are
             found by host name.
         blocking_wait: makes `Work.wait()` block the CPU for CUDA tensors too. Off by default.
+        watchdog: warns of stalls, and fails CUDA calls that never end. On by default.
     """
 
     algorithm: str | None = None
     transport: str | None = None
+    shared_memory: bool | None = None
     ranks_per_node: int | None = None
     blocking_wait: bool | None = None
+    watchdog: bool | None = None
 
     def __post_init__(self) -> None:
         for field in fields(self):

@@ -3,15 +3,16 @@
 #include <algorithm>
 #include <cstring>
 #include <new>
+#include <stdexcept>
+#include <string>
 
 #include "kernels/rule.h"
 
 namespace adasum {
 namespace {
 
-constexpr int64_t kTileSize = 16384;
 // Below this many elements, waking threads costs more than it saves.
-constexpr int64_t kParallelSize = 8 * kTileSize;
+constexpr int64_t kParallelSize = 8 * kCpuTileSize;
 constexpr std::align_val_t kAlignment{64};
 
 }  // namespace
@@ -20,8 +21,11 @@ CpuDevice::CpuDevice(ParallelFor parallelFor, const Loops& loops)
     : parallelFor_(std::move(parallelFor)), loops_(loops) {}
 
 std::shared_ptr<std::byte> CpuDevice::allocate(int64_t bytes) {
-  return {static_cast<std::byte*>(operator new(bytes, kAlignment)),
-          [](std::byte* memory) { operator delete(memory, kAlignment); }};
+  auto* block = static_cast<std::byte*>(operator new(bytes, kAlignment, std::nothrow));
+  if (block == nullptr) {
+    throw std::runtime_error("out of memory for " + std::to_string(bytes) + " bytes of scratch");
+  }
+  return {block, [](std::byte* memory) { operator delete(memory, kAlignment); }};
 }
 
 void CpuDevice::copy(std::span<const Copy> copies) {
@@ -33,8 +37,8 @@ void CpuDevice::copy(std::span<const Copy> copies) {
 }
 
 Tiling CpuDevice::cut(const Operands& operands) {
-  cutIntoTiles(operands.segments, kTileSize, table_);
-  return {table_.data(), std::ssize(operands.segments), kTileSize};
+  cutIntoTiles(operands.segments, kCpuTileSize, table_);
+  return {table_.data(), std::ssize(operands.segments), kCpuTileSize};
 }
 
 // Calls body(tile number, segment number, inputs, this rank's input).
@@ -106,8 +110,13 @@ void CpuDevice::gram(const Operands& operands, const GramTable& result) {
   });
   for (int64_t segment = 0; segment < result.segments; ++segment) {
     const Range tiles = tiling.tilesOf(segment);
-    sumGrams(tileRecords_.data() + tiles.begin * size, tiles.size(), size, operands.count,
-             result.records + segment * size);
+    double* total = result.records + segment * size;
+    if (!result.continued) {
+      std::fill_n(total, size, 0);
+    }
+    for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) {
+      addGram(total, &tileRecords_[tile * size], operands.count);
+    }
   }
 }
 

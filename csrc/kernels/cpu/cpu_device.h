@@ -9,6 +9,8 @@
 
 namespace adasum {
 
+inline constexpr int64_t kCpuTileSize = 16384;
+
 // Runs `body` over pieces that cover [0, count), on as many threads as it likes.
 using ParallelFor = std::function<void(int64_t count, const std::function<void(Range)>& body)>;
 

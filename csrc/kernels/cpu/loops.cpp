@@ -88,6 +88,9 @@ void gramOf(const LoopInputs& inputs, double* products) {
   }
   Wide sums[gramProducts(N)][kVectors] = {};
   for (int64_t at = 0, end = tail.begin; at < end; at += kLanes) {
+    for (int i = 0; i < N; ++i) {
+      prefetchAhead(data[i] + at);
+    }
     addProducts<T, N>(data, at, sums);
   }
   if (tail.bytes > 0) {
@@ -113,9 +116,11 @@ void combineFloating(const LoopInputs& inputs, const double* weights, double sca
   }
   const auto run = [&](const T* const* from, int64_t length, T* to) __attribute__((always_inline)) {
     for (int64_t at = 0; at < length; at += kWidth) {
+      prefetchAhead(from[0] + at);
       const Wide first = load(from[0] + at);
       Wide total{first.low * w[0], first.high * w[0]};
       for (int i = 1; i < count; ++i) {
+        prefetchAhead(from[i] + at);
         const Wide x = load(from[i] + at);
         total.low = foldFloating(kOp, total.low, x.low * w[i]);
         total.high = foldFloating(kOp, total.high, x.high * w[i]);
@@ -128,6 +133,44 @@ void combineFloating(const LoopInputs& inputs, const double* weights, double sca
     run(padded, kLanes, tail.values[0]);
     std::memcpy(result + tail.begin, tail.values[0], tail.bytes);
   }
+}
+
+// For two half-precision inputs, float32 is exact enough and holds twice as many lanes.
+template <class T>
+void sumPairInFloat32(const LoopInputs& inputs, const double* weights, T* result) {
+  const auto wa = static_cast<float>(weights[0]);
+  const auto wb = static_cast<float>(weights[1]);
+  const auto run = [&](const T* a, const T* b, int64_t length,
+                       T* to) __attribute__((always_inline)) {
+    constexpr bool kPaired = std::is_same_v<T, BFloat16> && 2 * kWidth <= kLanes;
+    for (int64_t at = 0; at < length; at += kPaired ? 2 * kWidth : kWidth) {
+      prefetchAhead(a + at);
+      prefetchAhead(b + at);
+      if constexpr (kPaired) {
+        // A word holds two elements, and masking or shifting it makes either one a float32.
+        const auto x = read<Words>(a + at);
+        const auto y = read<Words>(b + at);
+        const Floats even = as<Floats>(x << 16) * wa + as<Floats>(y << 16) * wb;
+        const Floats odd = as<Floats>(x & 0xffff0000) * wa + as<Floats>(y & 0xffff0000) * wb;
+        write(to + at, roundedForBFloat16(even) >> 16 | (roundedForBFloat16(odd) & 0xffff0000));
+      } else {
+        storeFloats(to + at, loadFloats(a + at) * wa + loadFloats(b + at) * wb);
+      }
+    }
+  };
+  Tail<T> tail(inputs);
+  run(reinterpret_cast<const T*>(inputs.data[0]), reinterpret_cast<const T*>(inputs.data[1]),
+      tail.begin, result);
+  if (tail.bytes > 0) {
+    run(tail.values[0], tail.values[1], kLanes, tail.values[0]);
+    std::memcpy(result + tail.begin, tail.values[0], tail.bytes);
+  }
+}
+
+// Large weights mean cancellation, and tiny ones could leave float32's range.
+bool suitsFloat32(const double* weights, double scale) {
+  return scale == 1 && weights[0] >= 0x1p-8 && weights[0] <= 2 && weights[1] >= 0x1p-8 &&
+         weights[1] <= 2;
 }
 
 template <class T>
@@ -165,6 +208,12 @@ void combine(const LoopInputs& inputs, Op op, const double* weights, double scal
     return;
   }
   visitFloating(inputs.dtype, [&]<class T>(T) {
+    if constexpr (sizeof(T) == 2) {
+      if (op == Op::Sum && inputs.count == 2 && suitsFloat32(weights, scale)) {
+        sumPairInFloat32(inputs, weights, reinterpret_cast<T*>(result));
+        return;
+      }
+    }
     const auto loop = op == Op::Min       ? combineFloating<T, Op::Min, 0>
                       : op == Op::Max     ? combineFloating<T, Op::Max, 0>
                       : op == Op::Product ? combineFloating<T, Op::Product, 0>

@@ -171,35 +171,64 @@ ADASUM_SHARED void write(void* to, V value) {
   std::memcpy(to, &value, sizeof(V));
 }
 
+ADASUM_SHARED Floats loadFloats(const float* from) {
+  return read<Floats>(from);
+}
+ADASUM_SHARED Floats loadFloats(const Half* from) {
+  return fromHalf(read<Shorts>(from));
+}
+ADASUM_SHARED Floats loadFloats(const BFloat16* from) {
+  return as<Floats>(extend(read<Shorts>(from)) << 16);
+}
+
+ADASUM_SHARED void storeFloats(float* to, Floats x) {
+  write(to, x);
+}
+ADASUM_SHARED void storeFloats(Half* to, Floats x) {
+  write(to, toHalf(x));
+}
+// Adds what makes dropping the low 16 bits round to nearest even. A NaN stays one, as long as it
+// came from a narrower type or from arithmetic on such values.
+ADASUM_SHARED Words roundedForBFloat16(Floats x) {
+  const auto bits = as<Words>(x);
+  return bits + 0x7fff + (bits >> 16 & 1);
+}
+ADASUM_SHARED void storeFloats(BFloat16* to, Floats x) {
+  write(to, truncate(roundedForBFloat16(x) >> 16));
+}
+
+template <class T>
+ADASUM_SHARED Wide load(const T* from) {
+  return widen(loadFloats(from));
+}
 ADASUM_SHARED Wide load(const double* from) {
   return {read<Doubles>(from), read<Doubles>(from + kWidth / 2)};
 }
+#if defined(__AVX2__) && !defined(__AVX512F__)
+// These two move nothing between the halves of a register, which is what limits their speed.
 ADASUM_SHARED Wide load(const float* from) {
-  return widen(read<Floats>(from));
-}
-ADASUM_SHARED Wide load(const Half* from) {
-  return widen(fromHalf(read<Shorts>(from)));
+  return {_mm256_cvtps_pd(_mm_loadu_ps(from)), _mm256_cvtps_pd(_mm_loadu_ps(from + 4))};
 }
 ADASUM_SHARED Wide load(const BFloat16* from) {
-  return widen(as<Floats>(extend(read<Shorts>(from)) << 16));
+  const auto bits = read<__m128i>(from);
+  return {_mm256_cvtps_pd(as<__m128>(_mm_unpacklo_epi16(__m128i{}, bits))),
+          _mm256_cvtps_pd(as<__m128>(_mm_unpackhi_epi16(__m128i{}, bits)))};
 }
+#endif
 
+template <class T>
+ADASUM_SHARED void store(T* to, Wide x) {
+  storeFloats(to, narrow(x));
+}
 ADASUM_SHARED void store(double* to, Wide x) {
   write(to, x.low);
   write(to + kWidth / 2, x.high);
 }
-ADASUM_SHARED void store(float* to, Wide x) {
-  write(to, narrow(x));
-}
-ADASUM_SHARED void store(Half* to, Wide x) {
-  write(to, toHalf(narrow(x)));
-}
-ADASUM_SHARED void store(BFloat16* to, Wide x) {
-  const Floats value = narrow(x);
-  const auto bits = as<Words>(value);
-  const Words nearestEven = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-  // NOLINTNEXTLINE(misc-redundant-expression): rounding could carry a NaN over into a number
-  write(to, truncate(value != value ? Words{} + 0x7fc0 : nearestEven));
+
+// The processor's own prefetcher starts afresh on every page.
+ADASUM_SHARED void prefetchAhead(const void* at) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): the address may lie beyond the array
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(at) + 2048));
 }
 
 }  // namespace

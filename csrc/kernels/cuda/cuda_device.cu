@@ -22,6 +22,34 @@ KernelWeights toKernel(const Weights& weights) {
   return result;
 }
 
+// CUDA loads a kernel at its first launch and may wait for the whole device to do so, which would
+// block the host behind a message to a late peer. Asking about a kernel loads it.
+template <class... Kernels>
+void load(Kernels... kernels) {
+  cudaFuncAttributes attributes{};
+  (cudaFuncGetAttributes(&attributes, kernels), ...);
+}
+
+template <class T, int... N>
+void loadFloating(std::integer_sequence<int, N...> /*inputs*/) {
+  load(gramOfTiles<T, N>..., gramOfSegments<N>..., combineTiles<T, 2, true>,
+       combineTiles<T, 4, true>, combineTiles<T, kMaxInputs, true>,
+       combineTiles<T, kMaxInputs, false>);
+}
+
+void loadAll() {
+  load(copyTiles, sumGramTables, findCoefficients);
+  for (const DType dtype : {DType::F16, DType::BF16, DType::F32, DType::F64}) {
+    visitFloating(dtype, [](auto value) {
+      loadFloating<decltype(value)>(std::integer_sequence<int, 2, 3, 4, 5, 6, 7, 8>());
+    });
+  }
+  for (const DType dtype : {DType::I8, DType::U8, DType::I16, DType::I32, DType::I64}) {
+    visitIntegral(dtype,
+                  [](auto value) { load(combineTiles<decltype(value), kMaxInputs, false>); });
+  }
+}
+
 class CudaDevice final : public Device {
  public:
   explicit CudaDevice(std::unique_ptr<CudaRuntime> runtime) : runtime_(std::move(runtime)) {}
@@ -153,6 +181,7 @@ class CudaDevice final : public Device {
 }  // namespace
 
 std::unique_ptr<Device> makeCudaDevice(std::unique_ptr<CudaRuntime> runtime) {
+  loadAll();
   return std::make_unique<CudaDevice>(std::move(runtime));
 }
 

@@ -112,6 +112,13 @@ struct cudaLaunchConfig_t {
   cudaStream_t stream;
 };
 
+struct cudaFuncAttributes {};
+
+template <class Kernel>
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* /*attributes*/, Kernel /*kernel*/) {
+  return cudaSuccess;
+}
+
 inline const char* cudaGetErrorString(cudaError_t /*error*/) {
   return "no error";
 }

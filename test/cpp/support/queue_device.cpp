@@ -8,8 +8,8 @@
 #include <set>
 
 #include "backend/fence.h"
-#include "backend/thread_pool.h"
 #include "kernels/cpu/cpu_device.h"
+#include "transport/thread_pool.h"
 
 namespace adasum::test {
 namespace {

@@ -6,7 +6,7 @@
 #include "backend/work.h"
 #include "support/queue_device.h"
 #include "support/thread_network.h"
-#include "transport/c10d_transport.h"
+#include "transport/gloo_transport.h"
 
 namespace adasum::test {
 
@@ -87,7 +87,6 @@ class ThreadNccl final : public ThreadBackend {
 
   std::chrono::milliseconds latency{0};
 
-  c10d::ErrorType getError() override { return *error_; }
   void startCoalescing() override { grouped_ = true; }
   WorkPtr endCoalescing() override {
     grouped_ = false;
@@ -117,25 +116,27 @@ class ThreadNccl final : public ThreadBackend {
  private:
   struct Queued final : c10d::Work {
     bool isCompleted() override { return end.query(); }
-    void synchronize() override { end.block(currentStream(end.device())); }
-    bool wait(std::chrono::milliseconds /*timeout*/) override {
-      synchronize();
-      return true;
+    std::exception_ptr exception() const override {
+      return *failed ? std::make_exception_ptr(std::runtime_error("the network failed")) : nullptr;
     }
+    void synchronize() override { end.block(currentStream(end.device())); }
+    // As we configure it, NCCL's would block the host.
+    bool wait(std::chrono::milliseconds /*timeout*/) override { throw std::logic_error("wait()"); }
     FuturePtr getFuture() override { return future; }
 
     c10::Event end{c10::DeviceType::PrivateUse1};
     FuturePtr future;
+    std::shared_ptr<std::atomic<bool>> failed;
   };
 
   // After a failure the stream runs on over unfinished data, as NCCL's does.
   void deliver() {
-    enqueue(queueDevice(rank_), [task = takePosted(), latency = latency, error = error_] {
+    enqueue(queueDevice(rank_), [task = takePosted(), latency = latency, failed = failed_] {
       std::this_thread::sleep_for(latency);
       try {
         task();
       } catch (const std::runtime_error&) {
-        *error = c10d::ErrorType::COMM_ERROR;
+        *failed = true;
       }
     });
   }
@@ -148,17 +149,15 @@ class ThreadNccl final : public ThreadBackend {
     deliver();
     auto work = c10::make_intrusive<Queued>();
     work->end.record(stream_);
-    if (!outputs.empty()) {
-      work->future = makeFuture(stream_.device());
-      work->future->markCompleted(outputs);
-    }
+    work->failed = failed_;
+    work->future = makeFuture(stream_.device());
+    work->future->markCompleted(outputs);
     return work;
   }
 
   c10::Stream stream_ = pooledStream(queueDevice(rank_));
   bool grouped_ = false;
-  std::shared_ptr<std::atomic<c10d::ErrorType>> error_ =
-      std::make_shared<std::atomic<c10d::ErrorType>>();
+  std::shared_ptr<std::atomic<bool>> failed_ = std::make_shared<std::atomic<bool>>();
 };
 
 }  // namespace adasum::test

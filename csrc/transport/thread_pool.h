@@ -18,18 +18,24 @@ class ThreadPool {
   // Tasks do not throw.
   void submit(std::function<void()> task);
 
-  // On one of the pool's threads, runs what is queued, so that a task may wait for a later one.
-  // Elsewhere, does nothing.
-  void helpIfInside();
+  // Queues a task without waking a thread. runOrWake() must follow: it runs the task on the calling
+  // thread if nothing is ahead of it, which saves two hand-offs.
+  void defer(std::function<void()> task);
+  void runOrWake();
 
-  bool inside() const;
+  // Inside a task of a pool that runs tasks in order, runs the next one, so that a task may wait
+  // for a later one. Returns whether it did.
+  static bool runNextIfInside();
+  // How many tasks the calling thread is inside of.
+  static int depth();
 
   // Finishes all tasks.
   void join();
 
  private:
+  void wake(std::unique_lock<std::mutex>& lock);
   void serve();
-  void runQueued(std::unique_lock<std::mutex>& lock);
+  void runNext(std::unique_lock<std::mutex>& lock);
 
   const char* name_;
   size_t limit_;
@@ -38,6 +44,7 @@ class ThreadPool {
   std::deque<std::function<void()>> tasks_;
   std::vector<std::thread> threads_;
   size_t idle_ = 0;
+  size_t running_ = 0;
   bool stopping_ = false;
 };
 

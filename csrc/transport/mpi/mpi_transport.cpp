@@ -1,0 +1,58 @@
+#include "transport/mpi/mpi_transport.h"
+
+#include <stdexcept>
+#include <string>
+
+#include "transport/pause.h"
+
+#if __has_include(<mpi-ext.h>)
+#include <mpi-ext.h>
+#endif
+
+namespace adasum {
+
+MpiTransport::MpiTransport(std::shared_ptr<Communicator> communicator)
+    : Transport(communicator->rank(), communicator->size()),
+      communicator_(std::move(communicator)) {}
+
+Transport::Traits MpiTransport::traits() const {
+  Traits traits{.interruptible = true, .releasesOnFailure = false};
+#if MPIX_CUDA_AWARE_SUPPORT
+  traits.takesDeviceMemory = MPIX_Query_cuda_support() != 0;
+#endif
+  return traits;
+}
+
+void MpiTransport::exchange(Messages sends, Messages receives) {
+  Requests requests;
+  try {
+    for (const Message& message : sends) {
+      communicator_->send(requests, Communicator::kSchedules, message);
+    }
+    for (const Message& message : receives) {
+      communicator_->receive(requests, Communicator::kSchedules, message);
+    }
+    await(requests);
+  } catch (...) {
+    requests.abandon();
+    throw;
+  }
+}
+
+void MpiTransport::await(Requests& requests) const {
+  const auto begin = Clock::now();
+  while (!requests.test()) {
+    const auto waited = Clock::now() - begin;
+    if (communicator_->broken()) {
+      throw std::runtime_error("this rank has disconnected");
+    }
+    if (waited > patience().timeout) {
+      throw std::runtime_error("timed out after " + std::to_string(patience().timeout.count()) +
+                               " ms");
+    }
+    patience().allowInterrupt(waited);
+    pause(waited);
+  }
+}
+
+}  // namespace adasum

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <memory>
+
+#include "transport/mpi/communicator.h"
+
+namespace adasum {
+
+class MpiTransport final : public Transport {
+ public:
+  explicit MpiTransport(std::shared_ptr<Communicator> communicator);
+
+  void exchange(Messages sends, Messages receives) override;
+  Traits traits() const override;
+  void disconnect() override { communicator_->breakOff(); }
+
+ private:
+  void await(Requests& requests) const;
+
+  std::shared_ptr<Communicator> communicator_;
+};
+
+}  // namespace adasum

@@ -1,0 +1,90 @@
+#include "transport/mpi/poller.h"
+
+#include <c10/core/InferenceMode.h>
+#include <pthread.h>
+
+namespace adasum {
+
+void MpiWork::complete(const std::exception_ptr& error) {
+  std::exception_ptr outcome = error;
+  if (error) {
+    // MPI may still use them, and for as long as the process lives.
+    static auto& abandoned = *new std::vector<std::vector<at::Tensor>>;
+    static std::mutex mutex;
+    const std::scoped_lock lock(mutex);
+    abandoned.push_back(tensors);
+  } else {
+    try {
+      const c10::InferenceMode inference;
+      afterwards();
+    } catch (...) {
+      outcome = std::current_exception();
+    }
+  }
+  finish(outcome);
+  outcome ? future_->setError(outcome) : future_->markCompleted();
+}
+
+Poller::Poller(std::shared_ptr<Communicator> communicator)
+    : communicator_(std::move(communicator)) {}
+
+Poller::~Poller() {
+  {
+    const std::scoped_lock lock(mutex_);
+    stopping_ = true;
+  }
+  wake_.notify_one();
+  thread_.join();
+}
+
+c10::intrusive_ptr<c10d::Work> Poller::follow(c10::intrusive_ptr<MpiWork> work) {
+  {
+    const std::scoped_lock lock(mutex_);
+    added_.push_back({work});
+  }
+  wake_.notify_one();
+  return work;
+}
+
+void Poller::run() {
+  pthread_setname_np(pthread_self(), "adasum-mpi");
+  std::list<Entry> entries;
+  while (true) {
+    {
+      std::unique_lock lock(mutex_);
+      wake_.wait(lock, [&] { return stopping_ || !entries.empty() || !added_.empty(); });
+      entries.splice(entries.end(), added_);
+    }
+    if (entries.empty()) {
+      return;
+    }
+    const auto newest = entries.back().started;
+    if (entries.remove_if([&](const Entry& entry) { return poll(entry); }) == 0) {
+      pause(Clock::now() - newest);
+    }
+  }
+}
+
+bool Poller::poll(const Entry& entry) {
+  MpiWork& work = *entry.work;
+  std::exception_ptr error;
+  try {
+    if (!work.requests.test()) {
+      if (communicator_->broken()) {
+        throw std::runtime_error("this rank has disconnected");
+      }
+      if (std::chrono::floor<std::chrono::milliseconds>(Clock::now() - entry.started) >
+          work.timeout) {
+        throw std::runtime_error(c10::str("timed out after ", work.timeout.count(), " ms"));
+      }
+      return false;
+    }
+  } catch (const std::runtime_error&) {
+    work.requests.abandon();
+    error = std::current_exception();
+  }
+  finishers_.submit([work = entry.work, error] { work->complete(error); });
+  return true;
+}
+
+}  // namespace adasum

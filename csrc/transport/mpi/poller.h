@@ -1,0 +1,59 @@
+#pragma once
+
+#include <list>
+#include <thread>
+#include <torch/csrc/distributed/c10d/Work.hpp>
+
+#include "transport/mpi/communicator.h"
+#include "transport/pause.h"
+#include "transport/thread_pool.h"
+
+namespace adasum {
+
+class MpiWork final : public c10d::Work {
+ public:
+  int sourceRank() const override { return requests.source; }
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future_; }
+  void abort() override {}  // it fails with its communicator
+
+  void complete(const std::exception_ptr& error);
+
+  Requests requests;
+  std::vector<at::Tensor> tensors;  // that the requests use
+  std::function<void()> afterwards = [] {};
+  std::chrono::milliseconds timeout = std::chrono::milliseconds::max();
+
+ private:
+  c10::intrusive_ptr<c10::ivalue::Future> future_ =
+      c10::make_intrusive<c10::ivalue::Future>(c10::NoneType::get());
+};
+
+// MPI moves nothing unless it is called. This thread calls it while any work is unfinished.
+class Poller {
+ public:
+  explicit Poller(std::shared_ptr<Communicator> communicator);
+  ~Poller();
+
+  c10::intrusive_ptr<c10d::Work> follow(c10::intrusive_ptr<MpiWork> work);
+
+ private:
+  struct Entry {
+    c10::intrusive_ptr<MpiWork> work;
+    Clock::time_point started = Clock::now();
+  };
+
+  void run();
+  // Returns whether the work has ended, and hands it to the finisher if so.
+  bool poll(const Entry& entry);
+
+  std::shared_ptr<Communicator> communicator_;
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  std::list<Entry> added_;
+  bool stopping_ = false;
+  // A future's callback may wait for other work, so callbacks do not run on the polling thread.
+  ThreadPool finishers_{"adasum-finisher", SIZE_MAX};
+  std::thread thread_{&Poller::run, this};
+};
+
+}  // namespace adasum
