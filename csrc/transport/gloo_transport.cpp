@@ -5,6 +5,9 @@
 
 namespace adasum {
 
+// Gloo cannot read from a peer while it writes to it, and takes turns only between messages.
+constexpr int64_t kPieceBytes = 2 << 20;
+
 GlooTransport::GlooTransport(c10::intrusive_ptr<c10d::Backend> gloo)
     : BackgroundTransport(gloo->getRank(), gloo->getSize()), gloo_(std::move(gloo)) {}
 
@@ -13,15 +16,18 @@ void GlooTransport::exchangeWhile(Messages sends, Messages receives,
   using std::chrono::milliseconds;
   const auto deadline = Clock::now() + patience().timeout;
   std::vector<c10::intrusive_ptr<c10d::Work>> works;
+  const auto post = [&](Messages messages, auto call) {
+    for (const Message& message : messages) {
+      for (int64_t at = 0; at < message.bytes; at += kPieceBytes) {
+        std::vector tensors{
+            bytesAt(message.data + at, std::min(kPieceBytes, message.bytes - at), at::kCPU)};
+        works.push_back(((*gloo_).*call)(tensors, message.peer, kReservedTag));
+      }
+    }
+  };
   // Receives go first: Gloo holds a message back until it hears that the receiver is ready.
-  for (const Message& message : receives) {
-    std::vector tensors{bytesAt(message.data, message.bytes, at::kCPU)};
-    works.push_back(gloo_->recv(tensors, message.peer, kReservedTag));
-  }
-  for (const Message& message : sends) {
-    std::vector tensors{bytesAt(message.data, message.bytes, at::kCPU)};
-    works.push_back(gloo_->send(tensors, message.peer, kReservedTag));
-  }
+  post(receives, &c10d::Backend::recv);
+  post(sends, &c10d::Backend::send);
   meanwhile();
   for (const auto& work : works) {
     work->wait(std::max(std::chrono::ceil<milliseconds>(deadline - Clock::now()), milliseconds(1)));

@@ -195,6 +195,7 @@ def test_forked_data_loader_workers_do_no_harm(rank):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.transports("shared", "mpi")
 def test_200_groups_leak_no_threads_descriptors_or_mappings(rank):
     def use_groups(count):
         for _ in range(count):

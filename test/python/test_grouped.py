@@ -174,13 +174,11 @@ def test_calls_made_in_different_orders_are_not_paired(rank):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize(
-    "skipped", [[], [torch.ones(2, dtype=torch.int64)]], ids=["empty", "refused"]
-)
+@pytest.mark.parametrize("skipped", [0, 1], ids=["empty", "refused"])
 def test_a_call_that_one_rank_skipped_is_not_paired_with_its_next(rank, skipped):
     if rank == 0:
         with contextlib.suppress(TypeError):
-            grouped_all_reduce(skipped, ADASUM)
+            grouped_all_reduce([torch.ones(2, dtype=torch.int64)] * skipped, ADASUM)
     with pytest.raises(dist.DistBackendError, match="refused or empty: 0 on rank 1; 1 on rank 0"):
         grouped_all_reduce([torch.ones(2)], ADASUM)
 

@@ -8,6 +8,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from torch_adasum import ADASUM, adasum_hook, grouped_all_reduce
 
+pytestmark = pytest.mark.transports("shared", "mpi")
+
 
 def network(seed=0):
     torch.manual_seed(seed)

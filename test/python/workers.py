@@ -42,7 +42,7 @@ def serve(connection):
 def run_job(module, name, arguments, rank, size, path, backend, timeout, options, transport):
     torch.manual_seed(rank)
     torch.set_num_threads(1)
-    environment = dict(os.environ)
+    environment, excepthook = dict(os.environ), sys.excepthook
     os.environ.update(TRANSPORTS[transport])
     dist.init_process_group(
         backend,
@@ -57,6 +57,7 @@ def run_job(module, name, arguments, rank, size, path, backend, timeout, options
         dist.destroy_process_group()
     os.environ.clear()
     os.environ.update(environment)
+    sys.excepthook = excepthook  # torch wraps it once more for every group
     return result
 
 
@@ -150,6 +151,15 @@ class Workers:
 class MpiWorkers(Workers):
     """One MPI job, of which each test's group is a part."""
 
+    def __init__(self, transport, ranks=MOST_MPI_RANKS):
+        super().__init__(transport)
+        self.ranks = ranks
+
+    def run(self, size, *arguments, **keywords):
+        # Losing a rank ends the job, so that happens in a small one of its own.
+        job = MpiWorkers(self.transport, size) if "victim" in keywords else self
+        return Workers.run(job, size, *arguments, **keywords)
+
     def start(self, size):
         if self.processes:
             return
@@ -157,14 +167,14 @@ class MpiWorkers(Workers):
             command = [
                 *MPIRUN,
                 "-n",
-                str(MOST_MPI_RANKS),
+                str(self.ranks),
                 sys.executable,
                 __file__,
                 listener.address,
             ]
             self.processes = [subprocess.Popen(command)]
             listener._listener._socket.settimeout(PATIENCE)
-            self.connections = [listener.accept() for _ in range(MOST_MPI_RANKS)]
+            self.connections = [listener.accept() for _ in range(self.ranks)]
 
     def stop(self):
         for launcher in self.processes:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from torch_adasum import _mpi_job, _rendezvous, _shared_memory
+from torch_adasum import _gloo, _mpi_job, _rendezvous
 from torch_adasum._native import C
 from torch_adasum._options import Options, resolve
 
@@ -84,7 +84,9 @@ def _build(recipe: Recipe) -> C.Backend:
         mpi_ranks = [card["mpi_rank"] for card in cards]
         native, transport = _mpi_job.connect(mpi_ranks, recipe.name, recipe.timeout)
     else:
-        native, transport = _connect_gloo(recipe, hosts)
+        native, transport = _gloo.connect(
+            store, recipe.rank, hosts, recipe.timeout, bool(options.shared_memory)
+        )
     uses_nccl = has_nccl and options.transport in ("auto", "nccl")
     backend = C.Backend(
         store=store,
@@ -102,16 +104,6 @@ def _build(recipe: Recipe) -> C.Backend:
         del _open[closed]
     _open[backend] = recipe
     return backend
-
-
-def _connect_gloo(recipe: Recipe, hosts: list[str]) -> tuple[Any, C.Transport]:
-    store = dist.PrefixStore("gloo", recipe.store)
-    gloo = dist.ProcessGroupGloo(store, recipe.rank, len(hosts), recipe.timeout)
-    neighbours = [rank for rank, host in enumerate(hosts) if host == hosts[recipe.rank]]
-    segment = None
-    if recipe.options.shared_memory and len(neighbours) > 1:
-        segment = _shared_memory.share(recipe.store, recipe.rank, neighbours, recipe.timeout)
-    return gloo, C.gloo_transport(gloo, segment, neighbours)
 
 
 def _find_nodes(recipe: Recipe, hosts: list[str]) -> list[int]:
