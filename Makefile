@@ -16,7 +16,7 @@ SOURCES := CMakeLists.txt setup.py pyproject.toml $(shell find csrc -type f)
 CXX_FILES := $(shell find csrc test -regex '.*\.\(cpp\|h\|inc\|cu\|cuh\)')
 
 .PHONY: demo test lint format bench conformance test-gpu test-versions test-install packages
-.PHONY: test-multinode test-sanitizers soak FORCE
+.PHONY: test-multinode test-sanitizers test-arm soak FORCE
 .NOTPARALLEL:
 
 demo: $(VENV)/.package $(VENV)/.demo
@@ -65,6 +65,14 @@ soak: packages $(VENV)/.package $(VENV)/.test
 
 test-sanitizers: packages $(VENV)/.torch
 	test/sanitizers.sh
+
+test-arm: packages $(VENV)/.torch
+	@tools/need-packages g++-aarch64-linux-gnu qemu-user
+	cmake -S . -B build/arm -G Ninja --log-level=WARNING -DADASUM_TESTS=ON -DCMAKE_BUILD_TYPE=Release \
+	  -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ \
+	  -DCATCH2_INCLUDE=/usr/include
+	cmake --build build/arm --target core_tests
+	qemu-aarch64 -L /usr/aarch64-linux-gnu build/arm/test/cpp/core_tests '[kernels]'
 
 test-versions: packages
 	PYTHON=$(PYTHON) test/versions.sh

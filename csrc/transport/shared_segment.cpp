@@ -16,7 +16,7 @@ namespace {
 using namespace std::chrono_literals;
 
 // Waking a sleeper costs tens of microseconds, which is worth avoiding for a peer in step with us.
-constexpr auto kSpin = 200us;
+constexpr auto kSpin = 100us;
 constexpr timespec kNap{.tv_sec = 0, .tv_nsec = 50'000'000};
 constexpr int64_t kLine = 64;
 
@@ -36,7 +36,11 @@ struct SharedSegment::Seat {
 
 // Seats come first, then pipes in a fifth of the rest, then panes.
 SharedSegment::SharedSegment(int file, int seat, int seats)
-    : file_(file), seat_(seat), seats_(seats), bytes_(lseek(file, 0, SEEK_END)) {
+    : file_(file),
+      seat_(seat),
+      seats_(seats),
+      spins_(static_cast<unsigned>(seats) <= std::thread::hardware_concurrency()),
+      bytes_(lseek(file, 0, SEEK_END)) {
   const int64_t header = seats * int64_t{sizeof(Seat)};
   const int64_t pipes = int64_t{seats} * (seats - 1);
   const int64_t pipeStride = (bytes_ - header) / 5 / pipes / kLine * kLine;
@@ -91,8 +95,8 @@ std::atomic<int64_t>& SharedSegment::turns(int seat) const {
 
 void SharedSegment::await(const std::function<bool()>& ready,
                           const std::function<void()>& check) const {
-  // Yielding, so that ranks which outnumber the cores hand over to the one that they wait for.
-  for (const auto end = Clock::now() + kSpin; Clock::now() < end; std::this_thread::yield()) {
+  // Yielding instead would give a whole time slice away to any busy thread, such as autograd's.
+  for (const auto end = Clock::now() + kSpin; spins_ && Clock::now() < end;) {
     if (ready()) {
       return;
     }

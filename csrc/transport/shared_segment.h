@@ -52,6 +52,7 @@ class SharedSegment {
   int file_;
   int seat_;
   int seats_;
+  bool spins_;  // not if that would keep a core from the rank that we wait for
   int64_t bytes_ = 0;
   int64_t pipeBytes_ = 0;
   int64_t paneBytes_ = 0;

@@ -85,7 +85,8 @@ void expectTree(const Array& result, DType dtype, const std::vector<Vector>& inp
 
 }  // namespace
 
-TEST_CASE("the passes match the definition for ragged layers, wherever the inputs lie", "[cuda]") {
+TEST_CASE("the passes match the definition for ragged layers, wherever the inputs lie",
+          "[kernels]") {
   const auto name = GENERATE(from_range(deviceNames()));
   const DType dtype = GENERATE(from_range(kFloating));
   const int count = GENERATE(range(2, kMaxInputs + 1));
@@ -115,7 +116,7 @@ TEST_CASE("bits depend on neither the instruction set nor the threads") {
   }
 }
 
-TEST_CASE("values whose squares leave the format's range stay accurate", "[cuda]") {
+TEST_CASE("values whose squares leave the format's range stay accurate", "[kernels]") {
   const auto name = GENERATE(from_range(deviceNames()));
   const auto [dtype, scale] = GENERATE(table<DType, long double>({{DType::F16, 1.5e4L},
                                                                   {DType::BF16, 1e30L},
@@ -135,7 +136,7 @@ TEST_CASE("values whose squares leave the format's range stay accurate", "[cuda]
   expectTree(reduce(*makeDevice(name), dtype, inputs, {60000}), dtype, inputs, {60000});
 }
 
-TEST_CASE("inputs that cancel leave a bounded result, as accurate as the docs say", "[cuda]") {
+TEST_CASE("inputs that cancel leave a bounded result, as accurate as the docs say", "[kernels]") {
   const auto name = GENERATE(from_range(deviceNames()));
   const auto [remainder, bound] = GENERATE(table<double, double>(
       {{1e-2, 1e-11}, {1e-4, 1e-7}, {1e-6, 1e-3}, {1e-7, 1}, {1e-9, 1}, {1e-13, 1}, {0, 1e-15}}));
@@ -146,7 +147,7 @@ TEST_CASE("inputs that cancel leave a bounded result, as accurate as the docs sa
   REQUIRE(error(result, tree(inputs), inputs) <= bound);
 }
 
-TEST_CASE("one Inf or NaN spoils its whole layer and no other", "[cuda]") {
+TEST_CASE("one Inf or NaN spoils its whole layer and no other", "[kernels]") {
   const auto name = GENERATE(from_range(deviceNames()));
   const DType dtype = GENERATE(from_range(kFloating));
   const long double bad = GENERATE(INFINITY, NAN);
@@ -157,7 +158,7 @@ TEST_CASE("one Inf or NaN spoils its whole layer and no other", "[cuda]") {
   REQUIRE((result[2] == 1.25 && result[3] == 0.75));
 }
 
-TEST_CASE("every 16-bit value is read exactly and results round to nearest even", "[cuda]") {
+TEST_CASE("every 16-bit value is read exactly and results round to nearest even", "[kernels]") {
   const auto name = GENERATE(from_range(deviceNames()));
   const DType dtype = GENERATE(DType::F16, DType::BF16);
   const double factor = GENERATE(1.0, 1.5, 0.0625, 1.3125);
@@ -174,7 +175,7 @@ TEST_CASE("every 16-bit value is read exactly and results round to nearest even"
   }));
 }
 
-TEST_CASE("Min and Max keep a NaN from either side", "[cuda]") {
+TEST_CASE("Min and Max keep a NaN from either side", "[kernels]") {
   const auto name = GENERATE(from_range(deviceNames()));
   const Combination combination{.op = GENERATE(Op::Min, Op::Max), .weights = {1, 1}};
   const Vector got =
@@ -184,7 +185,7 @@ TEST_CASE("Min and Max keep a NaN from either side", "[cuda]") {
   REQUIRE(got[2] == (combination.op == Op::Min ? 2 : 3));
 }
 
-TEST_CASE("integers are exact, and booleans stay 0 or 1", "[cuda]") {
+TEST_CASE("integers are exact, and booleans stay 0 or 1", "[kernels]") {
   const auto device = makeDevice(GENERATE(from_range(deviceNames())));
   const auto run = [&]<class T>(DType dtype, const Combination& combination, T a, T b) {
     std::vector<T> own(1000, a);
@@ -205,7 +206,7 @@ TEST_CASE("integers are exact, and booleans stay 0 or 1", "[cuda]") {
   CHECK(run(DType::Bool, {.weights = {1, 1}}, uint8_t{1}, uint8_t{1}) == 1);
 }
 
-TEST_CASE("copies move exactly their bytes at any alignment", "[cuda]") {
+TEST_CASE("copies move exactly their bytes at any alignment", "[kernels]") {
   const auto device = makeDevice(GENERATE(from_range(deviceNames())));
   std::vector<std::byte> from(40000);
   std::ranges::generate(from, [random = std::mt19937(1)]() mutable { return std::byte(random()); });
@@ -224,7 +225,7 @@ TEST_CASE("copies move exactly their bytes at any alignment", "[cuda]") {
   REQUIRE((to == expected));
 }
 
-TEST_CASE("tables add up across exponents", "[cuda]") {
+TEST_CASE("tables add up across exponents", "[kernels]") {
   const auto device = makeDevice(GENERATE(from_range(deviceNames())));
   const std::vector<double> tables{0, 0, 0, 0, 1, 2, 3, -2000, 4, 4, 4, -2002};
   std::vector<double> total(4);
@@ -232,7 +233,7 @@ TEST_CASE("tables add up across exponents", "[cuda]") {
   REQUIRE(total == std::vector<double>{2, 3, 4, -2000});
 }
 
-TEST_CASE("the number of CUDA launches does not grow with the number of layers", "[cuda]") {
+TEST_CASE("the number of CUDA launches does not grow with the number of layers", "[kernels]") {
   const auto launches = [](const std::vector<int64_t>& lengths) {
     const int64_t before = cudaLaunchesOnHost();
     reduce(*makeCudaOnHost(), DType::F32, gradients(DType::F32, 2, 300), lengths);

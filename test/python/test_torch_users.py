@@ -1,5 +1,7 @@
 """Torch's own users of a backend, each against the same computation in one process."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -104,6 +106,14 @@ def test_torch_compile(rank, size):
         return y + 1
 
     assert combined(torch.tensor([1.0, rank])).tolist() == [3.5, 2.5]
+
+    def traced(x):
+        dist.all_reduce(x, op=ADASUM)
+        return x.tolist()
+
+    # Torch may refuse the op, but must never turn it into another.
+    with contextlib.suppress(torch._dynamo.exc.TorchDynamoException):
+        assert torch.compile(traced, backend="aot_eager")(torch.tensor([1.0, rank])) == [1.25, 0.75]
 
     results = []
     for compiled in (False, True):

@@ -4,7 +4,6 @@ import argparse
 import json
 import os
 import sys
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -33,22 +32,24 @@ def measure(
     lengths = _layers.cut(count, arguments.layers)
     own = _check.inputs_of(dist.get_rank(), count, arguments.dtype).to(device)
     bucket = own.clone()
-    layers = [each.clone() if arguments.separate else each for each in bucket.split(lengths)]
+    layers: list[torch.Tensor] = [
+        each.clone() if arguments.separate else each for each in bucket.split(lengths)
+    ]
 
     def restore() -> None:
         bucket.copy_(own)
         if arguments.separate:
             torch._foreach_copy_(layers, own.split(lengths))
 
-    # The stock sum always gets its best case, one flat tensor.
-    calls: dict[str, Callable[[], object]] = {
-        name: partial(dist.all_reduce, bucket, group=group)
-        if name == "sum"
-        else partial(dist.all_reduce, layers[0], ADASUM, group)
-        if len(layers) == 1
-        else partial(grouped_all_reduce, layers, ADASUM, group)
-        for name, group in groups.items()
-    }
+    def call(name: str) -> None:
+        if name == "sum":
+            dist.all_reduce(bucket, group=groups[name])  # always its best case, one flat tensor
+        elif len(layers) == 1:
+            dist.all_reduce(layers[0], ADASUM, groups[name])
+        else:
+            grouped_all_reduce(layers, ADASUM, groups[name])
+
+    calls = {name: partial(call, name) for name in groups}
     repeats = max(1, min(10, (1 << 20) // size))
     seconds = median_seconds(calls, arguments.iters, arguments.warmup_iters, repeats, restore)
 
@@ -104,7 +105,7 @@ def main() -> None:
     dist.init_process_group("gloo")
     groups = {"sum": dist.new_group(backend="nccl" if device.type == "cuda" else "gloo")}
     for each in options:
-        group = dist.new_group(backend="adasum", pg_options=each)
+        group: Any = dist.new_group(backend="adasum", pg_options=each)
         groups[str(_group.recipe_of(_group.backend_of(group)).options.algorithm)] = group
 
     leader = dist.get_rank() == 0
