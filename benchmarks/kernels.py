@@ -45,7 +45,8 @@ def measure(device, size, dtype, count, layers):
     else:
         seconds = median_seconds(calls, rounds=7, warmup=1)
     moved = {"copy": 2, "dots": 1, "sum": 1 + 1 / count}
-    return {name: moved[name] * whole.nbytes / seconds[name] / 1e9 for name in calls}
+    moved["both"], seconds["both"] = moved["dots"] + moved["sum"], seconds["dots"] + seconds["sum"]
+    return {name: moved[name] * whole.nbytes / seconds[name] / 1e9 for name in moved}
 
 
 def main():
@@ -54,7 +55,7 @@ def main():
     device = parser.parse_args().device
     where = torch.cuda.get_device_name() if device == "cuda" else C.instruction_set()
     print(f"# {where}, torch {torch.__version__}")
-    print("#  MiB      type  inputs    layers  copy(GB/s)  dots/copy  sum/copy")
+    print("#  MiB      type  inputs    layers  copy(GB/s)  dots/copy  sum/copy  both/copy")
     for mebibytes in (25, 256) if device == "cuda" else (256,):
         for dtype in (torch.float32, torch.bfloat16):
             for count in (2, 4, 8):
@@ -63,6 +64,7 @@ def main():
                     print(
                         f"{mebibytes:6d}{str(dtype)[6:]:>10}{count:8d}{layers:>10}{rates['copy']:12.1f}"
                         f"{rates['dots'] / rates['copy']:11.2f}{rates['sum'] / rates['copy']:10.2f}"
+                        f"{rates['both'] / rates['copy']:11.2f}"
                     )
 
 

@@ -29,8 +29,12 @@ class Pass {
       slices_[rank] = rangeOf(stage.owners, rank, payload.size());
       longest = std::max(longest, slices_[rank].size());
     }
-    const int64_t room = window_.paneBytes() / ranks_ / kWidestTile * kWidestTile;
-    rowBytes_ = payload.bytes(longest) <= room ? room : std::min(room, kPieceBytes);
+    const auto room = [&](int rows) {
+      return window_.paneBytes() / rows / kWidestTile * kWidestTile;
+    };
+    // A single piece never shares a pane with a result, which frees one row's room.
+    single_ = payload.bytes(longest) <= room(ranks_ - 1);
+    rowBytes_ = single_ ? room(ranks_ - 1) : std::min(room(ranks_), kPieceBytes);
     pieceSize_ = rowBytes_ / payload.bytes(1);
     pieces_ = ceilDiv(longest, pieceSize_);
   }
@@ -43,14 +47,14 @@ class Pass {
     copies_.clear();
     for (int rank = 0; rank < ranks_; ++rank) {
       payload_.gather(piece(rank, rank == rank_ ? result : input),
-                      window_.pane() + rank * rowBytes_, copies_);
+                      window_.pane() + row(rank_, rank), copies_);
     }
     device_.copy(copies_);
     window_.publish();
     copies_.clear();
     for (int rank = 0; rank < ranks_; ++rank) {
       if (rank != rank_) {
-        payload_.scatter(piece(rank, result), window_.published(rank) + rank * rowBytes_, copies_);
+        payload_.scatter(piece(rank, result), window_.published(rank) + row(rank, rank), copies_);
       }
     }
     device_.copy(copies_);
@@ -63,12 +67,17 @@ class Pass {
     segments_ = payload_.segments(own, layers);
     Operands operands{payload_.dtype(), ranks_, rank_, {}, segments_};
     for (int rank = 0; rank < ranks_; ++rank) {
-      operands.others[rank] = window_.published(rank) + rank_ * rowBytes_;
+      operands.others[rank] = window_.published(rank) + row(rank, rank_);
     }
     return {layers, operands};
   }
 
  private:
+  // Where `writer`'s pane has the row of `rank`.
+  int64_t row(int writer, int rank) const {
+    return (rank - writer - 1 + ranks_) % ranks_ % (single_ ? ranks_ - 1 : ranks_) * rowBytes_;
+  }
+
   Range piece(int rank, int64_t index) const {
     const int64_t begin = slices_[rank].begin + index * pieceSize_;
     return slices_[rank] & Range{begin, begin + pieceSize_};
@@ -80,6 +89,7 @@ class Pass {
   int rank_;
   int ranks_;
   std::array<Range, kMaxInputs> slices_;
+  bool single_;
   int64_t rowBytes_;
   int64_t pieceSize_;
   int64_t pieces_;

@@ -1,5 +1,7 @@
 #include "kernels/cpu/cpu_device.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cstring>
 #include <new>
@@ -13,7 +15,7 @@ namespace {
 
 // Below this many elements, waking threads costs more than it saves.
 constexpr int64_t kParallelSize = 8 * kCpuTileSize;
-constexpr std::align_val_t kAlignment{64};
+constexpr int64_t kHugePage = 2 << 20;
 
 }  // namespace
 
@@ -21,11 +23,14 @@ CpuDevice::CpuDevice(ParallelFor parallelFor, const Loops& loops)
     : parallelFor_(std::move(parallelFor)), loops_(loops) {}
 
 std::shared_ptr<std::byte> CpuDevice::allocate(int64_t bytes) {
-  auto* block = static_cast<std::byte*>(operator new(bytes, kAlignment, std::nothrow));
+  const std::align_val_t alignment{bytes < kHugePage ? size_t{64} : size_t{kHugePage}};
+  auto* block = static_cast<std::byte*>(operator new(bytes, alignment, std::nothrow));
   if (block == nullptr) {
     throw std::runtime_error("out of memory for " + std::to_string(bytes) + " bytes of scratch");
   }
-  return {block, [](std::byte* memory) { operator delete(memory, kAlignment); }};
+  // Transports that copy through the kernel pay for every page.
+  madvise(block, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+  return {block, [alignment](std::byte* memory) { operator delete(memory, alignment); }};
 }
 
 void CpuDevice::copy(std::span<const Copy> copies) {
@@ -43,12 +48,13 @@ Tiling CpuDevice::cut(const Operands& operands) {
 
 // Calls body(tile number, segment number, inputs, this rank's input).
 template <class Body>
-void CpuDevice::forEachTile(const Operands& operands, const Tiling& tiling,
+void CpuDevice::forEachTile(const Operands& operands, const Tiling& tiling, bool backwards,
                             const Body& body) const {
   const int64_t size = sizeOf(operands.dtype);
   const auto run = [&](Range tiles) {
     std::array<const std::byte*, kMaxInputs> data{};
-    for (int64_t number = tiles.begin; number < tiles.end; ++number) {
+    for (int64_t step = 0; step < tiles.size(); ++step) {
+      const int64_t number = backwards ? tiles.end - 1 - step : tiles.begin + step;
       const Tile tile = tiling.locate(number);
       const Segment& segment = operands.segments[tile.segment];
       std::byte* own = segment.own + (tile.range.begin - segment.range.begin) * size;
@@ -105,9 +111,11 @@ void CpuDevice::gram(const Operands& operands, const GramTable& result) {
   const int64_t size = gramSize(operands.count);
   const Tiling tiling = cut(operands);
   tileRecords_.resize(table_.back().firstTile * size);
-  forEachTile(operands, tiling, [&](int64_t tile, int64_t, const LoopInputs& inputs, std::byte*) {
-    gramOfTile(inputs, &tileRecords_[tile * size]);
-  });
+  // What arrived last is still in cache, and so at the end is what the next pass starts with.
+  forEachTile(operands, tiling, /*backwards=*/true,
+              [&](int64_t tile, int64_t, const LoopInputs& inputs, std::byte*) {
+                gramOfTile(inputs, &tileRecords_[tile * size]);
+              });
   for (int64_t segment = 0; segment < result.segments; ++segment) {
     const Range tiles = tiling.tilesOf(segment);
     double* total = result.records + segment * size;
@@ -138,7 +146,7 @@ void CpuDevice::coefficients(const GramTable& table, const Weights& weights, dou
 }
 
 void CpuDevice::combine(const Operands& operands, const Combination& combination) {
-  forEachTile(operands, cut(operands),
+  forEachTile(operands, cut(operands), /*backwards=*/false,
               [&](int64_t, int64_t segment, const LoopInputs& inputs, std::byte* own) {
                 const double* weights = combination.segmentWeights != nullptr
                                             ? combination.segmentWeights + segment * operands.count

@@ -30,7 +30,8 @@ class CpuDevice final : public Device {
  private:
   Tiling cut(const Operands& operands);
   template <class Body>
-  void forEachTile(const Operands& operands, const Tiling& tiling, const Body& body) const;
+  void forEachTile(const Operands& operands, const Tiling& tiling, bool backwards,
+                   const Body& body) const;
   void gramOfTile(const LoopInputs& inputs, double* record) const;
 
   ParallelFor parallelFor_;

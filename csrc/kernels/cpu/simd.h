@@ -228,7 +228,7 @@ ADASUM_SHARED void store(double* to, Wide x) {
 // The processor's own prefetcher starts afresh on every page.
 ADASUM_SHARED void prefetchAhead(const void* at) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr): the address may lie beyond the array
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(at) + 2048));
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(at) + 1024));
 }
 
 }  // namespace
