@@ -1,5 +1,7 @@
 #include "backend/backend.h"
 
+#include "transport/abandon.h"
+
 namespace adasum {
 
 Backend::Backend(Setup setup)
@@ -87,10 +89,7 @@ void Backend::close(std::chrono::milliseconds patience) {
   host_->waiters().join();
   device_.shutdown(failed);
   if (failed && !transport_->traits().releasesOnFailure) {
-    static auto& abandoned = *new std::vector<std::shared_ptr<Reducer>>;
-    static std::mutex mutex;
-    const std::scoped_lock lock(mutex);
-    abandoned.push_back(reducer_);
+    abandon(reducer_);  // with its scratch memory
   }
   // Python may keep this object for long; its threads, sockets and memory go now.
   reducer_.reset();

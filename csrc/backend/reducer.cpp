@@ -5,6 +5,7 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/stable/c/shim.h>
 
+#include "transport/abandon.h"
 #include "transport/nccl_transport.h"
 #include "transport/staged_transport.h"
 
@@ -77,8 +78,8 @@ void Reducer::proceed(bool awaited) {
     progress_.runOrWake();
   }
   // A future's callback may go on to wait on the new future, on the very thread that has to
-  // complete it. Only one level deep, or a chain of callbacks would recurse without end.
-  while (ThreadPool::depth() == 1 && ThreadPool::runNextIfInside()) {
+  // complete it. Other threads for callbacks would let ranks make their calls in different orders.
+  while (ThreadPool::runNextIfInside()) {
   }
 }
 
@@ -117,7 +118,7 @@ std::function<void()> Reducer::taskFor(const c10::intrusive_ptr<Work>& work,
       error = ledger_->fail(operation, causeOf(failure));
     }
     if (error && ledger_->broken() && !transport_->traits().releasesOnFailure) {
-      abandoned_.push_back(body);
+      abandon(body);  // with its tensors
     }
     work->complete(error);
   };
@@ -206,7 +207,8 @@ WorkPtr Reducer::onStream(const Call& call, const Request& request,
       // first.
       while (ThreadPool::runNextIfInside()) {
       }
-      checked->get_future().wait();
+      TORCH_CHECK(checked->get_future().wait_for(2 * timeout) == std::future_status::ready,
+                  "timed out behind earlier calls");
       ledger_->throwIfBroken();
       // NCCL starts a communicator only in a call that all ranks make together.
       Tensors token{at::zeros({1}, at::device(call.device))};

@@ -51,8 +51,7 @@ class Reducer {
   CpuDevice cpu_;
   Context host_;
   std::map<c10::DeviceIndex, std::unique_ptr<Lane>> lanes_;
-  std::vector<std::function<void()>> abandoned_;  // failed tasks whose tensors MPI may still use
-  ThreadPool progress_{"adasum-progress", 1};     // last, so that it is joined first
+  ThreadPool progress_{"adasum-progress", 1};  // last, so that it is joined first
 };
 
 }  // namespace adasum

@@ -82,9 +82,10 @@ WorkPtr Backend::groupedAllReduce(Tensors tensors, GroupedOptions options) {
     flushNcclGroup();  // kernels cannot run between the messages of an open group
     skipped_ = 0;
     reducer = reducer_;
+    options.awaited = options.awaited && !batch_ && call.device.is_cpu();
     const auto timeout =
         options.timeout == c10d::kUnsetTimeout ? ledger_->timeout() : options.timeout;
-    return reducer->submit(call, std::move(request), timeout, nccl, options.awaited && !batch_);
+    return reducer->submit(call, std::move(request), timeout, nccl, options.awaited);
   });
   if (reducer) {
     reducer->proceed(options.awaited);

@@ -2,6 +2,7 @@
 
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include "transport/abandon.h"
 #include "transport/tensors.h"
 
 namespace adasum {
@@ -31,7 +32,14 @@ void StagedTransport::exchange(Messages sends, Messages receives) {
   }
   stream.synchronize();
 
-  host_.exchange(hostSends, hostReceives);
+  try {
+    host_.exchange(hostSends, hostReceives);
+  } catch (...) {
+    if (!host_.traits().releasesOnFailure) {
+      abandon(buffers);
+    }
+    throw;
+  }
   for (size_t i = 0; i < receives.size(); ++i) {
     bytesAt(receives[i].data, receives[i].bytes, device_).copy_(buffers[i], /*non_blocking=*/true);
   }

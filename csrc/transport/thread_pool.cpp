@@ -8,7 +8,6 @@ namespace adasum {
 namespace {
 
 thread_local ThreadPool* currentPool = nullptr;
-thread_local int currentDepth = 0;
 
 }  // namespace
 
@@ -54,10 +53,6 @@ bool ThreadPool::runNextIfInside() {
   return any;
 }
 
-int ThreadPool::depth() {
-  return currentDepth;
-}
-
 void ThreadPool::join() {
   std::unique_lock lock(mutex_);
   stopping_ = true;
@@ -91,9 +86,7 @@ void ThreadPool::runNext(std::unique_lock<std::mutex>& lock) {
   ++running_;
   lock.unlock();
   ThreadPool* outer = std::exchange(currentPool, this);
-  ++currentDepth;
   task();
-  --currentDepth;
   currentPool = outer;
   task = nullptr;  // releasing a tensor can take the GIL, so not under the lock
   lock.lock();

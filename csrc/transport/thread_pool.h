@@ -26,8 +26,6 @@ class ThreadPool {
   // Inside a task of a pool that runs tasks in order, runs the next one, so that a task may wait
   // for a later one. Returns whether it did.
   static bool runNextIfInside();
-  // How many tasks the calling thread is inside of.
-  static int depth();
 
   // Finishes all tasks.
   void join();

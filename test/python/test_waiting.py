@@ -101,21 +101,23 @@ def test_a_callback_may_reduce_again_and_wait(rank):
 
 
 @pytest.mark.ranks(2)
-def test_callbacks_may_wait_for_queued_work_and_form_long_chains(rank):
-    finished = torch.futures.Future()
+def test_callbacks_may_wait_for_queued_work_and_for_futures(rank):
+    def twice(future):
+        return grouped_all_reduce(future.value(), async_op=True).get_future().wait()
 
-    def link(left):
-        if left == 0:
-            finished.set_result(True)
-        else:
-            work = grouped_all_reduce([torch.ones(1)], async_op=True)
-            work.get_future().add_done_callback(lambda _: link(left - 1))
-
+    # Rank 0 has its callbacks in place before anything completes. Rank 1 makes the same calls.
     late(rank)
-    first, second = (grouped_all_reduce([torch.ones(1)], async_op=True) for _ in range(2))
-    first.get_future().add_done_callback(lambda _: second.wait() and link(600))
-    release()
-    assert finished.wait()
+    tensors = [torch.ones(1), torch.ones(2)]
+    first, second = (grouped_all_reduce([tensor], async_op=True) for tensor in tensors)
+    if rank == 0:
+        futures = [work.get_future().then(twice) for work in (first, second)]
+        futures.append(first.get_future().then(lambda _: second.wait()))
+        release()
+        torch.futures.wait_all(futures)
+    else:
+        for tensor in tensors:
+            grouped_all_reduce([tensor])
+    assert [tensor.tolist() for tensor in tensors] == [[4], [4, 4]]
 
 
 @pytest.mark.ranks(3, timeout=1)

@@ -3,16 +3,14 @@
 #include <c10/core/InferenceMode.h>
 #include <pthread.h>
 
+#include "transport/abandon.h"
+
 namespace adasum {
 
 void MpiWork::complete(const std::exception_ptr& error) {
   std::exception_ptr outcome = error;
   if (error) {
-    // MPI may still use them, and for as long as the process lives.
-    static auto& abandoned = *new std::vector<std::vector<at::Tensor>>;
-    static std::mutex mutex;
-    const std::scoped_lock lock(mutex);
-    abandoned.push_back(tensors);
+    abandon(tensors);
   } else {
     try {
       const c10::InferenceMode inference;
