@@ -3,8 +3,16 @@
 import _torch_adasum_plugin
 from torch_adasum._collectives import ADASUM, grouped_all_reduce
 from torch_adasum._hook import HookState, adasum_hook
+from torch_adasum._optimizer import DistributedOptimizer
 from torch_adasum._options import Options
 
-__all__ = ["ADASUM", "HookState", "Options", "adasum_hook", "grouped_all_reduce"]
+__all__ = [
+    "ADASUM",
+    "DistributedOptimizer",
+    "HookState",
+    "Options",
+    "adasum_hook",
+    "grouped_all_reduce",
+]
 
 _torch_adasum_plugin.register()

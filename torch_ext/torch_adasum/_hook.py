@@ -1,28 +1,77 @@
 """Adasum as a communication hook of DistributedDataParallel."""
 
-from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from torch_adasum import _checkpoint
+from torch_adasum._channel import Channel
 from torch_adasum._collectives import ADASUM
-from torch_adasum._group import backend_of
+from torch_adasum._sparse import TouchedRows
 
 
-@dataclass
 class HookState:
-    """The state for `adasum_hook`.
+    """The state for `adasum_hook`. It can be pickled, all but a group other than the default one.
 
-    Attributes:
+    Args:
         process_group: a group whose backend is "adasum"; the default group if None.
+        compression: torch.float16 or torch.bfloat16, to send 16 bits for each element.
+        insight: makes `insight()` available.
     """
 
-    process_group: dist.ProcessGroup | None = None
+    def __init__(
+        self,
+        process_group: dist.ProcessGroup | None = None,
+        compression: torch.dtype | None = None,
+        *,
+        insight: bool = False,
+    ) -> None:
+        self._channel = Channel(process_group, ADASUM, compression, insight)
+        self._lost_its_group = False
 
-    def __post_init__(self) -> None:
-        # Say so now, not in the middle of the first backward pass.
-        if self.process_group is not None:
-            backend_of(self.process_group)
+    @property
+    def process_group(self) -> dist.ProcessGroup | None:
+        return self._channel.group
+
+    @process_group.setter
+    def process_group(self, group: dist.ProcessGroup | None) -> None:
+        old = self._channel
+        self._channel = Channel(group, ADASUM, old.compression, old.insight is not None)
+        self._lost_its_group = False
+
+    def insight(self) -> dict[torch.Tensor, float]:
+        """For each parameter, where its latest result fell: 0 is the mean and 1 is the sum."""
+        return self._channel.read_insight()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            "version": _checkpoint.VERSION,
+            "default_group": self.process_group is None and not self._lost_its_group,
+            "compression": self._channel.compression,
+            "insight": self._channel.insight is not None,
+        }
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        _checkpoint.check_version(stored)
+        self._channel = Channel(None, ADASUM, stored["compression"], stored["insight"])
+        self._lost_its_group = not stored["default_group"]
+
+
+def _channel_of(state: HookState | dist.ProcessGroup | None) -> Channel:
+    if state is None or isinstance(state, dist.ProcessGroup):
+        state = HookState(state)
+    if not isinstance(state, HookState):
+        raise TypeError(
+            "adasum: the hook's state must be a HookState, a process group or None, not "
+            f"{type(state).__name__}"
+        )
+    if state._lost_its_group:
+        raise RuntimeError(
+            "adasum: this HookState had a process group of its own, which pickling cannot keep; "
+            "set its process_group again"
+        )
+    return state._channel
 
 
 def adasum_hook(
@@ -32,13 +81,19 @@ def adasum_hook(
 
     Use it as `ddp.register_comm_hook(None, adasum_hook)`, or with a HookState in place of None.
     """
-    group = state.process_group if isinstance(state, HookState) else state
-    buffer = bucket.buffer()
-    layers = [buffer] if buffer.is_sparse else bucket.gradients()
-    work = backend_of(group).grouped_all_reduce(layers, ADASUM)
+    channel, buffer = _channel_of(state), bucket.buffer()
+    if buffer.is_sparse:
+        rows = TouchedRows(channel.backend, buffer)
+        reduction = channel.start(bucket.parameters(), [rows.block])
+        reduction.wait()
+        result = rows.to_sparse()
+        return reduction.work.get_future().then(lambda _: result)
+
+    reduction = channel.start(bucket.parameters(), bucket.gradients())
 
     def whole_bucket(done: torch.futures.Future[list[torch.Tensor]]) -> torch.Tensor:
         done.value()  # raises if the reduction failed
+        reduction.finish()
         return buffer
 
-    return work.get_future().then(whole_bucket)
+    return reduction.work.get_future().then(whole_bucket)

@@ -1,0 +1,123 @@
+"""The way from layers to the backend that the hook and the optimizer share."""
+
+import contextlib
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from torch_adasum._collectives import ReduceOp
+from torch_adasum._compression import Compressed, check_compression, is_narrower
+from torch_adasum._group import backend_of
+from torch_adasum._insight import Insight
+from torch_adasum._native import C
+
+Tensors = list[torch.Tensor]
+
+_GROUPS_IN_FLIGHT = 2
+
+
+@dataclass
+class Reduction:
+    """Once `work` has succeeded, `finish()` leaves the result in the layers."""
+
+    work: dist.Work
+    finish: Callable[[], None]
+
+    def wait(self) -> None:
+        self.work.wait()
+        self.finish()
+
+
+class Channel:
+    """Reduces layers over one process group, with the compression and insight asked for."""
+
+    def __init__(
+        self,
+        group: dist.ProcessGroup | None,
+        op: ReduceOp,
+        compression: torch.dtype | None,
+        insight: bool,
+    ) -> None:
+        check_compression(compression)
+        if not isinstance(insight, bool):
+            raise TypeError(f"adasum: insight is {insight!r}, but must be True or False")
+        if group is not None:
+            if dist.distributed_c10d._rank_not_in_group(group):
+                raise ValueError("adasum: this rank is not a member of process_group")
+            backend_of(group)  # raises now, not in the middle of the first step
+        # None can be pickled, and still means the world after that has been made anew.
+        self.group = None if group is dist.group.WORLD else group
+        self.op = op
+        self.compression = compression
+        self.insight = Insight() if insight else None
+
+    @property
+    def backend(self) -> C.Backend:
+        return backend_of(self.group)
+
+    def read_insight(self) -> dict[torch.Tensor, float]:
+        if self.insight is None:
+            raise RuntimeError("adasum: insight() needs insight=True in the constructor")
+        return self.insight.read(self.backend)
+
+    def count(self, numbers: list[int]) -> list[int]:
+        """Adds up each number over the ranks, on the CPU, so that no GPU is waited for."""
+        totals = torch.tensor(numbers, dtype=torch.int32, device="cpu")
+        self.backend.grouped_all_reduce([totals], dist.ReduceOp.SUM).wait()
+        return totals.tolist()
+
+    def postscale(self, contributors: int) -> float:
+        """Makes AVG a mean over the ranks that have something to contribute."""
+        is_mean = self.op is dist.ReduceOp.AVG
+        return dist.get_world_size(self.group) / contributors if is_mean else 1.0
+
+    def start(self, parameters: Tensors, layers: Tensors, postscale: float = 1.0) -> Reduction:
+        """Starts to reduce one layer for each parameter. They have one dtype and one device."""
+        backend, insight = self.backend, self.insight
+        compressed = norms = None
+        if self.compression is not None and is_narrower(self.compression, layers[0].dtype):
+            compressed = Compressed(backend, layers, self.compression)
+        if insight is not None:
+            norms = layers[0].new_zeros(len(layers), 2, dtype=torch.float64)
+        wire = compressed.wire if compressed else layers
+        work = backend.grouped_all_reduce(wire, self.op, postscale=postscale, norms=norms)
+
+        def finish() -> None:
+            if compressed:
+                compressed.widen()
+            if insight is not None and norms is not None:
+                insight.record(parameters, norms)
+
+        return Reduction(work, finish)
+
+    def pipeline(
+        self,
+        groups: Iterable[Tensors],
+        layers_of: Callable[[Tensors], Tensors],
+        postscale: float,
+        on_result: Callable[[Tensors], object] = lambda _: None,
+    ) -> None:
+        """Reduces each group of parameters' layers while the next group's are being prepared."""
+        in_flight: deque[tuple[Tensors, Reduction]] = deque()
+
+        def land() -> None:
+            group, reduction = in_flight[0]
+            reduction.wait()
+            in_flight.popleft()
+            on_result(group)
+
+        try:
+            for group in groups:
+                in_flight.append((group, self.start(group, layers_of(group), postscale)))
+                if len(in_flight) == _GROUPS_IN_FLIGHT:
+                    land()
+            while in_flight:
+                land()
+        finally:
+            # After a failure, the backend must be done writing before the caller repairs anything.
+            for _, reduction in in_flight:
+                with contextlib.suppress(dist.DistBackendError):
+                    reduction.work.wait()
