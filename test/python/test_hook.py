@@ -1,5 +1,6 @@
 import contextlib
 import copy
+import pickle
 import threading
 
 import pytest
@@ -7,9 +8,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import clip_grad_norm_
 
-from reference import assert_adasum, assert_same_on_all_ranks
+from reference import assert_adasum, assert_same_on_all_ranks, tree
 from torch_adasum import HookState, adasum_hook
+from training import collectives_so_far
 
 
 class Network(nn.Module):
@@ -104,10 +107,9 @@ def test_a_layer_that_only_rank_0_uses_arrives_unchanged(size):
 def test_no_sync_accumulates_and_then_reduces_once(size):
     ddp = wrap()
     for _ in range(3):
-        before = dist.group.WORLD._get_backend(torch.device("cpu"))._get_sequence_number_for_group()
+        before = collectives_so_far()
         check_step(ddp, [[(batch(rank, step),) for step in range(4)] for rank in range(size)])
-    after = dist.group.WORLD._get_backend(torch.device("cpu"))._get_sequence_number_for_group()
-    assert after == before + 1
+    assert collectives_so_far() == before + 1
 
 
 @pytest.mark.ranks(2)
@@ -160,3 +162,122 @@ def test_a_failed_reduction_raises_from_backward(rank):
     ddp.register_comm_hook(None, adasum_hook)
     with pytest.raises(RuntimeError, match="ranks disagree on the shape"):
         ddp(torch.ones(2 + rank)).backward()
+
+
+@pytest.mark.ranks(3)
+def test_the_same_data_everywhere_gives_the_weights_of_one_process():
+    ddp, alone = wrap(), Network()
+    for model in ddp, alone:
+        optimizer = torch.optim.Adam(model.parameters())
+        for step in range(3):
+            optimizer.zero_grad()
+            model(batch(0, step)).backward()
+            optimizer.step()
+    torch.testing.assert_close(list(ddp.parameters()), list(alone.parameters()))
+
+
+@pytest.mark.ranks(2)
+def test_grad_scaler_gives_the_unscaled_and_clipped_reference(rank, size):
+    ddp, scaler = wrap(), torch.amp.GradScaler("cpu", init_scale=65536)
+    inputs = [local_gradients(ddp.module, [(batch(each, 0),)]) for each in range(size)]
+    expected = [tree(each).float() for each in zip(*inputs, strict=True)]
+    norm = torch.cat([each.flatten() for each in expected]).double().norm()
+    scaler.scale(ddp(batch(rank, 0))).backward()
+    scaler.unscale_(torch.optim.SGD(ddp.parameters(), 1))
+    clip_grad_norm_(ddp.parameters(), norm / 2)
+    for parameter, gradient in zip(ddp.parameters(), expected, strict=True):
+        assert (parameter.grad - gradient / 2).norm() < 1e-4 * gradient.norm()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("compression", [None, torch.float16], ids=str)
+def test_an_overflow_on_one_rank_makes_all_skip_the_step(rank, compression):
+    ddp, scaler = wrap(HookState(compression=compression)), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD(ddp.parameters(), 0.1)
+    for overflows in True, False:
+        optimizer.zero_grad()
+        scaler.scale(ddp(batch(rank, 0)) * (torch.inf if overflows and rank else 1)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        assert torch.equal(ddp.module.extra.bias, Network().extra.bias) == overflows
+        assert scaler.get_scale() == 32768
+    assert all(parameter.isfinite().all() for parameter in ddp.parameters())
+    assert_same_on_all_ranks(*ddp.parameters())
+
+
+@pytest.mark.ranks(2)
+def test_discarded_gradients_change_nothing(rank, size):
+    generator, critic = wrap(), wrap()
+    for step in range(2):
+        (generator(batch(rank, 7)) * critic(batch(rank, 8))).backward()
+        for ddp in generator, critic:
+            check_step(ddp, [[(batch(each, step),)] for each in range(size)])
+
+
+def sparse_table(state=None):
+    table = nn.Embedding.from_pretrained(torch.zeros(6, 2), freeze=False, sparse=True)
+    ddp = DistributedDataParallel(table)
+    ddp.register_comm_hook(state, adasum_hook)
+    return ddp, table.weight
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("compression", [None, torch.float16], ids=str)
+def test_a_sparse_embedding_gets_every_rows_update_in_full(rank, size, compression):
+    ddp, weight = sparse_table(HookState(compression=compression))
+    ddp(torch.tensor([rank])).sum().backward()
+    assert weight.grad.to_dense().tolist() == [[1, 1]] * size + [[0, 0]] * (6 - size)
+    torch.optim.SparseAdam([weight], 0.25).step()
+    torch.testing.assert_close(weight, -0.25 * weight.grad.to_dense())
+
+
+@pytest.mark.ranks(3)
+def test_a_sparse_gradient_is_one_layer_even_under_join(rank):
+    rows_by_step = [[[5, 1, 5], [1, 2], [4, 5]], [[3], [], [3, 0]], [[], [], []], [[2, 0], [0]]]
+    ddp, weight = sparse_table()
+    with ddp.join():
+        for rows in [rows for rows in rows_by_step if rank < len(rows)]:
+            rows = [torch.tensor(each, dtype=torch.int64) for each in rows]
+            ddp.zero_grad()
+            ddp(rows[rank]).sum().backward()
+            inputs = [each.bincount(minlength=6)[:, None].expand(6, 2) for each in rows]
+            assert_adasum(weight.grad.to_dense(), inputs)
+            assert weight.grad.coalesce().indices().tolist() == [torch.cat(rows).unique().tolist()]
+
+
+@pytest.mark.ranks(2)
+def test_state_is_pickled_with_its_model(rank):
+    state = HookState(dist.group.WORLD, torch.bfloat16, insight=True)
+    ddp = wrap(state)
+    ddp(batch(rank, 0)).backward()
+    restored, its_state = pickle.loads(pickle.dumps((ddp, state)))
+    restored.register_comm_hook(its_state, adasum_hook)
+    for model in ddp, restored:
+        model.zero_grad()
+        model(batch(rank, 1)).backward()
+    for ours, theirs in zip(ddp.parameters(), restored.parameters(), strict=True):
+        assert torch.equal(ours.grad, theirs.grad)
+        assert state.insight()[ours] == its_state.insight()[theirs]
+
+    with pytest.raises(ValueError, match="format version 2"):
+        its_state.__setstate__(state.__getstate__() | {"version": 2})
+
+
+@pytest.mark.ranks(2)
+def test_an_unpickled_state_does_not_fall_back_to_the_default_group(rank, size):
+    group = dist.new_group()
+    state = copy.deepcopy(pickle.loads(pickle.dumps(HookState(group))))
+    ddp = wrap(state)
+    with pytest.raises(RuntimeError, match="set its process_group again"):
+        ddp(batch(rank, 0)).backward()
+    state.process_group = group
+    check_step(wrap(state), [[(batch(each, 0),)] for each in range(size)])
+
+
+@pytest.mark.ranks(1)
+def test_a_bad_state_is_named():
+    with pytest.raises(ValueError, match="compression is 'fp16', but must be None, torch"):
+        HookState(compression="fp16")
+    ddp = wrap({})
+    with pytest.raises(TypeError, match="must be a HookState, a process group or None, not dict"):
+        ddp(batch(0, 0)).backward()
