@@ -1,0 +1,29 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from launch import torchrun
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.mark.parametrize(
+    ("name", "insight"),
+    [
+        ("ddp_hook", r"0\.weight"),
+        ("mixed_precision", None),
+        ("with_lightning", "insight"),
+        ("with_accelerate", "insight"),
+    ],
+)
+def test_the_example_learns(tmp_path, name, insight):
+    output = torchrun(tmp_path, 2, EXAMPLES / f"{name}.py").stdout
+
+    def number_after(label):
+        return float(re.search(rf"^{label} +(\S+)", output, re.MULTILINE)[1])
+
+    assert number_after("loss") < 0.2  # it starts near 8
+    if insight:
+        # A framework that had dropped the hook would learn too, but have nothing to report.
+        assert number_after(insight) > 0
