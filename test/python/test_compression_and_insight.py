@@ -62,6 +62,18 @@ def test_compression_keeps_tiny_and_huge_layers_side_by_side(rank, size, through
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("dtype", "scale"),
+    [(torch.float32, 2.0**-140), (torch.float32, 2.0**127), (torch.float64, 2.0**-300)],
+    ids=str,
+)
+def test_float16_reaches_the_ends_of_the_range(rank, dtype, scale):
+    layer = torch.tensor([scale, scale * rank], dtype=dtype)
+    (result,), _ = reduce("adasum", [layer], compression=torch.float16)
+    assert result.tolist() == [1.25 * scale, 0.75 * scale]
+
+
+@pytest.mark.ranks(2)
 def test_float16_has_room_for_a_result_far_above_every_input(rank):
     a, b = torch.full((40_000,), 2.0**-8), torch.ones(40_000)
     a[0], b[0] = 1, 0

@@ -155,6 +155,7 @@ def test_subgroups_train_apart_from_their_own_first_rank(rank):
 def test_starts_from_the_parameters_of_rank_0(rank):
     model = Network(seed=rank)
     model.gain.data += rank
+    model.to(memory_format=torch.contiguous_format if rank == 1 else torch.channels_last)
     model.body.requires_grad_(False)
     DistributedOptimizer(adam(model.parameters()))
     assert_close(model, Network(seed=0), 0)

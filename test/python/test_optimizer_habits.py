@@ -319,11 +319,14 @@ def test_join_takes_two_optimizers(rank):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("op", ["adasum", "avg"])
-def test_a_deep_copy_trains_the_copied_model(op):
+def test_a_deep_copy_trains_the_copied_model(rank, op):
     model, optimizer, simulation = prepare(op, process_group=dist.group.WORLD)
     lr_scheduler.StepLR(optimizer, 1)
     train(model, optimizer, range(2), simulation)
     copied = copy.deepcopy((model, optimizer))
     simulation.check(model)
-    train(*copied, range(2), simulation)
+    with Join([copied[1]]):
+        train(*copied, range(1 + rank))
+    simulation.step(on_batch(0))
+    simulation.step(on_batch(1), [1])
     simulation.check(copied[0])

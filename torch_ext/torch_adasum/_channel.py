@@ -71,7 +71,7 @@ class Channel:
 
     def postscale(self, contributors: int) -> float:
         """Makes AVG a mean over the ranks that have something to contribute."""
-        is_mean = self.op is dist.ReduceOp.AVG
+        is_mean = self.op == dist.ReduceOp.AVG
         return dist.get_world_size(self.group) / contributors if is_mean else 1.0
 
     def start(self, parameters: Tensors, layers: Tensors, postscale: float = 1.0) -> Reduction:

@@ -6,8 +6,7 @@ import torch.distributed as dist
 from torch_adasum._native import C
 
 _CHOICES = (None, torch.float16, torch.bfloat16)
-# The largest power of two in float16, and the widest whose inverse is a normal float32 too.
-_TOP_EXPONENT, _FLOAT32_EXPONENT = 15, 126
+_TOP_EXPONENT = 15  # of the largest power of two in float16
 
 
 def check_compression(compression: object) -> None:
@@ -58,4 +57,5 @@ def _agree_on_scales(backend: C.Backend, layers: list[torch.Tensor]) -> torch.Te
     bounds = torch.stack([torch.linalg.vector_norm(each, dtype=torch.float64) for each in layers])
     backend.grouped_all_reduce([bounds], dist.ReduceOp.SUM).wait()
     exponents = _TOP_EXPONENT - bounds.nan_to_num(0, 0).frexp().exponent
-    return exponents.clamp(-_FLOAT32_EXPONENT, _FLOAT32_EXPONENT).to(layers[0].dtype).exp2()
+    dtype = layers[0].dtype
+    return exponents.to(dtype).exp2().clamp(max=1 / torch.finfo(dtype).tiny)

@@ -55,7 +55,11 @@ def check_ranks_agree(card: Card, group: dist.ProcessGroup | None) -> None:
 
 def broadcast_parameters(parameters: Tensors, source: int, group: dist.ProcessGroup | None) -> None:
     for parameter in parameters:
-        dist.broadcast(parameter.detach(), group=group, group_src=source)
+        # Memory formats may differ between ranks.
+        value = parameter.detach().contiguous()
+        dist.broadcast(value, group=group, group_src=source)
+        if not parameter.is_contiguous():
+            parameter.detach().copy_(value)
 
 
 def broadcast_state(optimizer: Optimizer, source: int, group: dist.ProcessGroup | None) -> None:
