@@ -288,20 +288,18 @@ def test_the_next_group_is_prepared_before_the_last_is_waited_for():
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("compression", [None, torch.bfloat16], ids=str)
-def test_extra_memory_is_one_copy_and_the_groups_in_flight(compression):
+def test_extra_memory_is_one_copy_and_the_groups_in_flight():
     weights = vectors(*[2**18] * 16)
     for weight in weights:
         weight.grad = torch.ones_like(weight)
-    plain = torch.optim.SGD(weights, 1)
-    optimizer = DistributedOptimizer(plain, groups=16, compression=compression)
+    optimizer = DistributedOptimizer(torch.optim.SGD(weights, 1), groups=16)
     with torch.profiler.profile(profile_memory=True) as profile:
         optimizer.step()
         optimizer.step()
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
     changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
     layers = torch.tensor(changes).cumsum(0).max() / weights[0].nbytes
-    assert 16 <= layers < (18 if compression else 16.1)
+    assert layers == pytest.approx(16 + 2, abs=0.1)
 
 
 @pytest.mark.ranks(2)

@@ -16,7 +16,7 @@ from torch_adasum._native import C
 
 Tensors = list[torch.Tensor]
 
-_GROUPS_IN_FLIGHT = 2
+GROUPS_IN_FLIGHT = 2
 
 
 @dataclass
@@ -98,26 +98,27 @@ class Channel:
         groups: Iterable[Tensors],
         layers_of: Callable[[Tensors], Tensors],
         postscale: float,
-        on_result: Callable[[Tensors], object] = lambda _: None,
+        on_result: Callable[[Tensors, Tensors], None] = lambda group, layers: None,
     ) -> None:
         """Reduces each group of parameters' layers while the next group's are being prepared."""
-        in_flight: deque[tuple[Tensors, Reduction]] = deque()
+        in_flight: deque[tuple[Tensors, Tensors, Reduction]] = deque()
 
         def land() -> None:
-            group, reduction = in_flight[0]
+            group, layers, reduction = in_flight[0]
             reduction.wait()
             in_flight.popleft()
-            on_result(group)
+            on_result(group, layers)
 
         try:
             for group in groups:
-                in_flight.append((group, self.start(group, layers_of(group), postscale)))
-                if len(in_flight) == _GROUPS_IN_FLIGHT:
+                layers = layers_of(group)
+                in_flight.append((group, layers, self.start(group, layers, postscale)))
+                if len(in_flight) == GROUPS_IN_FLIGHT:
                     land()
             while in_flight:
                 land()
         finally:
-            # After a failure, the backend must be done writing before the caller repairs anything.
-            for _, reduction in in_flight:
+            # After a failure, the backend must be done with the layers before they are used again.
+            for *_, reduction in in_flight:
                 with contextlib.suppress(dist.DistBackendError):
                     reduction.work.wait()

@@ -1,8 +1,10 @@
 """Lets each rank step alone, and then combines the changes to the parameters."""
 
+from itertools import cycle
+
 import torch
 
-from torch_adasum._channel import Channel, Tensors
+from torch_adasum._channel import GROUPS_IN_FLIGHT, Channel, Tensors
 from torch_adasum._grouping import Grouping
 
 
@@ -19,7 +21,9 @@ class LocalSteps:
         self._grouping = grouping
         self.count = 0
         self.agreed: dict[torch.Tensor, torch.Tensor] = {}
+        # Kept between steps, because touching fresh memory costs more than the arithmetic.
         self._spare: dict[torch.Tensor, torch.Tensor] = {}
+        self._buffers: dict[object, torch.Tensor] = {}
 
     @torch.no_grad()
     def remember(self, parameters: Tensors) -> None:
@@ -52,9 +56,13 @@ class LocalSteps:
             )
             if moved := [each for each, ranks in zip(parameters, movers, strict=True) if ranks]:
                 self.remember(moved)
-                postscale = self._channel.postscale(contributors)
-                groups = self._grouping.split(moved)
-                self._channel.pipeline(groups, self._to_changes, postscale, self._to_values)
+                slots = cycle(range(GROUPS_IN_FLIGHT))
+                self._channel.pipeline(
+                    self._grouping.split(moved),
+                    lambda group: self._changes(group, next(slots)),
+                    self._channel.postscale(contributors),
+                    self._apply,
+                )
         except BaseException:
             for parameter, agreed in self.agreed.items():
                 parameter.copy_(agreed)
@@ -62,13 +70,21 @@ class LocalSteps:
         finally:
             self.forget()
 
-    # A parameter holds its own change while that is reduced, which saves a second copy.
-    def _to_changes(self, group: Tensors) -> Tensors:
-        torch._foreach_sub_(group, [self.agreed[each] for each in group])
-        return [each.detach() for each in group]
+    def _changes(self, group: Tensors, slot: int) -> Tensors:
+        # Side by side in one buffer, they are sent without being packed first.
+        sizes, key = [each.numel() for each in group], (slot, group[0].device, group[0].dtype)
+        if key not in self._buffers or len(self._buffers[key]) < sum(sizes):
+            self._buffers[key] = group[0].new_empty(sum(sizes))
+        return [
+            torch.sub(each, self.agreed[each], out=piece.view_as(each))
+            for each, piece in zip(
+                group, self._buffers[key][: sum(sizes)].split(sizes), strict=True
+            )
+        ]
 
-    def _to_values(self, group: Tensors) -> None:
-        torch._foreach_add_(group, [self.agreed[each] for each in group])
+    def _apply(self, group: Tensors, changes: Tensors) -> None:
+        for each, change in zip(group, changes, strict=True):
+            torch.add(self.agreed[each], change, out=each)
 
 
 def _kind(tensor: torch.Tensor) -> object:

@@ -32,8 +32,8 @@ def check_parameters(parameters: Tensors) -> None:
 
 
 def _check_disjoint(parameters: Tensors, device: torch.device) -> None:
-    # Shared memory would be turned into a change twice. Strided views may interleave and not
-    # overlap, so only their first byte is certain.
+    # One's result would be taken for the other's own change. Strided views may interleave and
+    # not overlap, so only their first byte is certain.
     spans = sorted(
         (each.data_ptr(), each.nbytes if each.is_contiguous() else 1, index)
         for index, each in enumerate(parameters)
