@@ -65,13 +65,13 @@ def resume_and_check(rank, files):
         plain.load_state_dict(read(files[each % len(files)])["optimizer"])
     train(model, optimizer, range(3, 5), simulation)
     simulation.check(model)
-    return optimizer.state[model.gain]["step"].item()
+    assert optimizer.state[model.gain]["step"] == 5
 
 
 @pytest.mark.parametrize(("before", "after"), [(2, 3), (3, 2)])
 def test_resuming_on_another_number_of_ranks(workers, before, after):
     files = workers.run(before, train_and_save)
-    assert workers.run(after, resume_and_check, {"rank": None, "files": files}) == [5] * after
+    workers.run(after, resume_and_check, {"rank": None, "files": files})
 
 
 @pytest.mark.ranks(2)
@@ -81,7 +81,7 @@ def test_resuming_from_a_plain_optimizer(rank):
     for step in range(3):
         model(0, step).backward()
         plain.step()
-    assert resume_and_check(rank, [save(model, plain)]) == 5
+    resume_and_check(rank, [save(model, plain)])
 
 
 @pytest.mark.ranks(1)

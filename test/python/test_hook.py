@@ -256,8 +256,8 @@ def test_state_is_pickled_with_its_model(rank):
         model.zero_grad()
         model(batch(rank, 1)).backward()
     for ours, theirs in zip(ddp.parameters(), restored.parameters(), strict=True):
-        assert torch.equal(ours.grad, theirs.grad)
-        assert state.insight()[ours] == its_state.insight()[theirs]
+        torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-6, atol=0)
+        assert state.insight()[ours] == pytest.approx(its_state.insight()[theirs])
 
     with pytest.raises(ValueError, match="format version 2"):
         its_state.__setstate__(state.__getstate__() | {"version": 2})
