@@ -16,7 +16,7 @@ SOURCES := CMakeLists.txt setup.py pyproject.toml $(shell find csrc -type f)
 CXX_FILES := $(shell find csrc test -regex '.*\.\(cpp\|h\|inc\|cu\|cuh\)')
 
 .PHONY: demo test lint format bench conformance test-gpu test-versions test-install packages
-.PHONY: test-multinode test-sanitizers test-arm soak FORCE
+.PHONY: test-multinode test-sanitizers test-arm convergence soak FORCE
 .NOTPARALLEL:
 
 demo: $(VENV)/.package $(VENV)/.demo
@@ -45,6 +45,10 @@ format: $(VENV)/.lint
 bench: $(VENV)/.package $(VENV)/.test
 	$(TORCHRUN) --nproc-per-node 2 -m torch_adasum.bench
 
+convergence: $(VENV)/.package $(VENV)/.plots
+	@tools/need-packages dataset-fashion-mnist
+	tools/on-loopback python benchmarks/convergence.py
+
 conformance: $(VENV)/.package $(VENV)/.test
 	tools/on-loopback python test/conformance.py
 
@@ -54,7 +58,7 @@ test-gpu: PATH := $(subst $(abspath $(VENV))/bin:,,$(PATH))
 test-gpu:
 	$(PYTHON) -m pip install --quiet --no-index --no-build-isolation --no-deps --upgrade --target build/gpu/site .
 	$(PYTHON) -m torch_adasum
-	$(PYTHON) -m pytest -q test/python/test_cuda.py
+	$(PYTHON) -m pytest -q test/python/test_cuda.py test/python/test_training_cuda.py
 	$(PYTHON) benchmarks/kernels.py --device cuda
 
 test-multinode: packages $(VENV)/.package $(VENV)/.test
@@ -92,7 +96,7 @@ $(VENV)/.torch:
 $(VENV)/.compilers: $(VENV)/.torch FORCE
 	@{ command -v mpicxx; command -v nvcc; true; } >$@.new; cmp -s $@.new $@ || mv $@.new $@
 
-$(VENV)/.demo $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml $(VENV)/.torch
+$(VENV)/.demo $(VENV)/.test $(VENV)/.lint $(VENV)/.plots: $(VENV)/.%: pyproject.toml $(VENV)/.torch
 	$(PIP) --group $*
 	@touch $@
 

@@ -9,15 +9,19 @@
 namespace adasum {
 namespace {
 
+constexpr size_t kMostPeers = 64;
+
 class Planner {
  public:
-  Planner(int rank, int size) : rank_(rank), size_(size) {}
+  Planner(int rank, int size, int radix, bool acrossNodes)
+      : rank_(rank), size_(size), radix_(radix), acrossNodes_(acrossNodes) {}
 
   Partial reduce(std::vector<Partial> partials, bool insideNode) {
     while (partials.size() > 1) {
       std::vector<Partial> next;
       for (std::span rest(partials); !rest.empty();) {
-        const auto block = rest.first(std::min<size_t>(kMaxInputs, rest.size()));
+        const auto block =
+            rest.first(std::min<size_t>(insideNode ? kMaxInputs : radix_, rest.size()));
         next.push_back(block.size() == 1 ? block[0] : combine(block, insideNode));
         rest = rest.subspan(block.size());
       }
@@ -35,23 +39,45 @@ class Planner {
     for (const Partial& input : inputs) {
       fewest = std::min(fewest, input.holders.size());
     }
+    Partial result{{}, 0, insideNode};
     for (Partial& input : inputs) {
-      while (input.holders.size() > kMaxInputs * fewest) {
+      while (input.holders.size() > kMostPeers / radix_ * fewest) {
         input = narrow(input);
       }
+      result.ranks += input.ranks;
     }
-    // Each input's holders own an equal part, so that every block, or node, sends as much.
-    Partial result{{}, 0, insideNode};
+    result.holders = chooseOwners(inputs);
+    record(inputs, result, insideNode);
+    return result;
+  }
+
+  Layout chooseOwners(std::span<const Partial> inputs) const {
+    const Layout& first = inputs[0].holders;
+    const bool alike = std::ranges::all_of(inputs, [&](const Partial& input) {
+      return std::ranges::equal(input.holders, first, [](const Share& a, const Share& b) {
+        return a.index == b.index && a.parts == b.parts;
+      });
+    });
+    // Over the many stages of a tree of pairs, cutting anew would add up to too many bytes.
+    if (!alike && radix_ == 2 && !acrossNodes_) {
+      return first;
+    }
+    // Each input's holders own an equal part, so that every block, or node, sends as much. Where
+    // all are cut alike, an owner's part can lie inside what it holds, and need not move.
+    Layout owners;
     const int64_t count = std::ssize(inputs);
     for (int64_t i = 0; i < count; ++i) {
       const int64_t holders = std::ssize(inputs[i].holders);
       for (int64_t h = 0; h < holders; ++h) {
-        result.holders.push_back({inputs[i].holders[h].rank, i * holders + h, count * holders});
+        const Share& held = inputs[i].holders[h];
+        owners.push_back(alike ? Share{held.rank, held.index * count + i, held.parts * count}
+                               : Share{held.rank, i * holders + h, count * holders});
       }
-      result.ranks += inputs[i].ranks;
     }
-    record(inputs, result, insideNode);
-    return result;
+    std::ranges::sort(owners, [](const Share& a, const Share& b) {
+      return a.index * b.parts < b.index * a.parts;
+    });
+    return owners;
   }
 
   Partial narrow(const Partial& input) {
@@ -75,6 +101,8 @@ class Planner {
 
   int rank_;
   int size_;
+  int radix_;
+  bool acrossNodes_;
   Plan plan_;
 };
 
@@ -103,17 +131,17 @@ std::vector<int> ranksOf(const Layout& layout) {
   return ranks;
 }
 
-Plan planTree(int rank, int size) {
+Plan planTree(int rank, int size, int radix) {
   std::vector<Partial> inputs(size);
   for (int i = 0; i < size; ++i) {
     inputs[i] = inputOf(i);
   }
-  Planner planner(rank, size);
+  Planner planner(rank, size, radix, /*acrossNodes=*/false);
   planner.reduce(std::move(inputs), false);
   return planner.take();
 }
 
-Plan planHierarchy(int rank, const std::vector<int>& nodeOfRank) {
+Plan planHierarchy(int rank, const std::vector<int>& nodeOfRank, int radix) {
   const int size = static_cast<int>(nodeOfRank.size());
   std::map<int, size_t> positions;
   std::vector<std::vector<Partial>> nodes;  // in order of their lowest rank
@@ -122,7 +150,7 @@ Plan planHierarchy(int rank, const std::vector<int>& nodeOfRank) {
     nodes.resize(positions.size());
     nodes[position].push_back(inputOf(i));
   }
-  Planner planner(rank, size);
+  Planner planner(rank, size, radix, /*acrossNodes=*/true);
   std::vector<Partial> means(nodes.size());
   std::ranges::transform(nodes, means.begin(),
                          [&](const auto& members) { return planner.reduce(members, true); });

@@ -46,9 +46,10 @@ struct Stage {
 // The stages that one rank takes part in.
 using Plan = std::vector<Stage>;
 
-Plan planTree(int rank, int size);
+// `radix` is the most inputs that a stage of Adasum takes: a power of two up to kMaxInputs.
+Plan planTree(int rank, int size, int radix);
 
 // `nodeOfRank` gives ranks of one node the same number.
-Plan planHierarchy(int rank, const std::vector<int>& nodeOfRank);
+Plan planHierarchy(int rank, const std::vector<int>& nodeOfRank, int radix);
 
 }  // namespace adasum

@@ -5,23 +5,38 @@
 
 namespace adasum {
 
+namespace {
+
+Plan planAdasum(Algorithm algorithm, int rank, const std::vector<int>& nodeOfRank, int radix) {
+  return algorithm == Algorithm::Hierarchical
+             ? planHierarchy(rank, nodeOfRank, radix)
+             : planTree(rank, static_cast<int>(nodeOfRank.size()), radix);
+}
+
+}  // namespace
+
 Schedule::Schedule(Algorithm algorithm, int rank, const std::vector<int>& nodeOfRank)
     : algorithm_(algorithm),
       size_(static_cast<int>(nodeOfRank.size())),
-      tree_(planTree(rank, size_)),
-      hierarchy_(algorithm == Algorithm::Hierarchical ? planHierarchy(rank, nodeOfRank) : Plan{}) {}
+      elementwise_(planTree(rank, size_, kMaxInputs)),
+      adasum_(planAdasum(algorithm, rank, nodeOfRank, kMaxInputs)),
+      adasumInPairs_(planAdasum(algorithm, rank, nodeOfRank, 2)) {}
 
-const Plan& Schedule::planFor(const Reduction& reduction) const {
-  return algorithm_ == Algorithm::Hierarchical && reduction.op == Op::Adasum ? hierarchy_ : tree_;
+const Plan& Schedule::planFor(const Payload& payload, const Reduction& reduction) const {
+  // A wide stage derives the norms of partial results, which squares the loss from cancellation.
+  // Float64 dot products have digits to spare for that only on narrower data.
+  return reduction.op != Op::Adasum      ? elementwise_
+         : payload.dtype() == DType::F64 ? adasumInPairs_
+                                         : adasum_;
 }
 
-bool Schedule::inOneStage(const Reduction& reduction) const {
-  const Plan& plan = planFor(reduction);
+bool Schedule::inOneStage(const Plan& plan) const {
   return algorithm_ != Algorithm::Ring && plan.size() == 1 && std::ssize(plan[0].inputs) == size_;
 }
 
 bool Schedule::goesWhole(const Payload& payload, const Reduction& reduction) const {
-  return inOneStage(reduction) && payload.bytes(payload.size()) <= kCargoBytes / (size_ - 1);
+  return inOneStage(planFor(payload, reduction)) &&
+         payload.bytes(payload.size()) <= kCargoBytes / (size_ - 1);
 }
 
 void Schedule::agree(Context& context, const Signature& signature) const {
@@ -38,6 +53,7 @@ void Schedule::reduce(Context& context, const Payload& payload, const Reduction&
   if (payload.size() == 0) {
     return;
   }
+  const Plan& plan = planFor(payload, reduction);
   if (size_ == 1) {
     if (reduction.prescale != 1 || reduction.postscale != 1) {
       context.device.combine({payload.dtype(), 1, 0, {}, payload.layers()},
@@ -46,11 +62,11 @@ void Schedule::reduce(Context& context, const Payload& payload, const Reduction&
   } else if (algorithm_ == Algorithm::Ring && reduction.op == Op::Adasum) {
     reduceOnRing(context, payload, reduction);
   } else if (goesWhole(payload, reduction)) {
-    reduceWhole(context, planFor(reduction)[0], payload, reduction, gatherWhole(context, payload));
-  } else if (inOneStage(reduction) && fitsWindow(context.transport)) {
-    reduceInWindow(context, planFor(reduction)[0], payload, reduction);
+    reduceWhole(context, plan[0], payload, reduction, gatherWhole(context, payload));
+  } else if (inOneStage(plan) && fitsWindow(context.transport)) {
+    reduceInWindow(context, plan[0], payload, reduction);
   } else {
-    reduceBySlices(context, planFor(reduction), payload, reduction);
+    reduceBySlices(context, plan, payload, reduction);
   }
   shareNorms(context, payload, reduction);
 }
@@ -67,7 +83,7 @@ void Schedule::shareNorms(Context& context, const Payload& payload,
 void Schedule::agreeAndReduce(Context& context, const Signature& signature,
                               std::span<const Payload> payloads, const Reduction& reduction) const {
   if (payloads.size() == 1 && goesWhole(payloads[0], reduction)) {
-    reduceWhole(context, planFor(reduction)[0], payloads[0], reduction,
+    reduceWhole(context, planFor(payloads[0], reduction)[0], payloads[0], reduction,
                 agreeDirectly(context, signature, payloads.data()));
     shareNorms(context, payloads[0], reduction);
     return;

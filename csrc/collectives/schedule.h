@@ -22,14 +22,15 @@ class Schedule {
 
  private:
   void shareNorms(Context& context, const Payload& payload, const Reduction& reduction) const;
-  const Plan& planFor(const Reduction& reduction) const;
-  bool inOneStage(const Reduction& reduction) const;
+  const Plan& planFor(const Payload& payload, const Reduction& reduction) const;
+  bool inOneStage(const Plan& plan) const;
   bool goesWhole(const Payload& payload, const Reduction& reduction) const;
 
   Algorithm algorithm_;
   int size_;
-  Plan tree_;
-  Plan hierarchy_;
+  Plan elementwise_;
+  Plan adasum_;
+  Plan adasumInPairs_;
 };
 
 }  // namespace adasum

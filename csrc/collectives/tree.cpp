@@ -41,7 +41,7 @@ void reduceStage(Context& context, const Stage& stage, const Payload& payload,
   }
   exchange.run();
 
-  if (inputs > 1) {
+  if (inputs > 1 && std::ranges::count(stage.owners, rank, &Share::rank) > 0) {
     combine(context, operands, combinationOf(reduction, stage), tallyOf(reduction, stage, rank),
             ranksOf(stage.owners));
   }

@@ -17,23 +17,25 @@ struct Cost {
   double scratch = 0;
 };
 
+template <class T = float>
 void runLarge(Job& job, Algorithm algorithm) {
   job.run([&](Context& context, const Payload&) {
-    std::vector<float> values(kElements, 1.0F);
-    Payload payload(DType::F32);
-    payload.addLayer(reinterpret_cast<std::byte*>(values.data()), kElements);
+    std::vector<T> values(static_cast<size_t>(kPayload) / sizeof(T), 1);
+    Payload payload(std::is_same_v<T, float> ? DType::F32 : DType::F64);
+    payload.addLayer(reinterpret_cast<std::byte*>(values.data()), std::ssize(values));
     Schedule(algorithm, context.transport.rank(), job.nodes)
         .agreeAndReduce(context, {}, {&payload, 1}, {Op::Adasum});
-    if (std::ranges::count(values, 1.0F) != kElements) {
+    if (std::ranges::count(values, 1) != std::ssize(values)) {
       throw std::runtime_error("equal inputs must come back unchanged");
     }
   });
 }
 
+template <class T = float>
 Cost costOf(Algorithm algorithm, int ranks) {
   Job job(ranks, DType::F32, {});
   std::ranges::generate(job.nodes, [rank = 0]() mutable { return rank++ / 8; });
-  runLarge(job, algorithm);
+  runLarge<T>(job, algorithm);
   Cost cost;
   for (int rank = 0; rank < ranks; ++rank) {
     const Traffic& traffic = job.network.traffic(rank);
@@ -55,7 +57,10 @@ double ringAllReduceBytes(int ranks) {
 TEST_CASE("tree moves a ring allreduce's bytes, in few messages, with bounded work and memory") {
   const int ranks = GENERATE(range(2, 34), 57, 64, 65, 100, 129, 256);
   CAPTURE(ranks);
-  const Cost cost = costOf(Algorithm::Tree, ranks);
+  const bool inPairs = GENERATE(false, true);
+  CAPTURE(inPairs);
+  const Cost cost =
+      inPairs ? costOf<double>(Algorithm::Tree, ranks) : costOf(Algorithm::Tree, ranks);
   CHECK(cost.bytes <=
         (std::has_single_bit(unsigned(ranks)) ? 1.1 : 1.5) * ringAllReduceBytes(ranks));
   CHECK(cost.messages <= 20 * std::log2(ranks));

@@ -136,6 +136,14 @@ TEST_CASE("every rank gets the squared norms of the inputs and of the result") {
   CHECK(std::ranges::count(norms, norms[0]) == ranks);
 }
 
+TEST_CASE("float64 loses to cancellation only what the definition itself does") {
+  Job job(8, DType::F64, {300});
+  job.data[1][0] = Array(DType::F64, mix(-1, job.inputs[0][0], 1e-9, job.inputs[0][1]));
+  job.inputs[0][1] = job.data[1][0].values();
+  job.run(Algorithm::Tree);
+  REQUIRE(error(job.data[0][0].values(), tree(job.inputs[0]), job.inputs[0]) <= 1e-6);
+}
+
 TEST_CASE("the mean of large float16 values does not overflow") {
   const int ranks = GENERATE(4, 20);
   Job job(ranks, DType::F16, {200});

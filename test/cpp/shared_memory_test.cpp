@@ -55,8 +55,8 @@ TEST_CASE("shared memory of any size gives the bits that messages give") {
                                                               {Algorithm::Ring, Op::Adasum}}));
 
   CAPTURE(ranks, seats, bytesPerSeat, algorithm, op);
-  const std::vector<int64_t> lengths{5, 0, 90001, 1, 0, 64, 30000, 0};
-  Job expected(ranks, DType::F64, lengths);
+  const std::vector<int64_t> lengths{5, 0, 180001, 1, 0, 64, 30000, 0};
+  Job expected(ranks, DType::F32, lengths);
   auto data = expected.data;
   expected.run(algorithm, {op});
 
@@ -65,7 +65,7 @@ TEST_CASE("shared memory of any size gives the bits that messages give") {
     const auto transport = host.join(inner);
     CpuDevice device;
     Context context(*transport, device);
-    Payload payload(DType::F64);
+    Payload payload(DType::F32);
     for (Array& layer : data[inner.rank()]) {
       payload.addLayer(layer.data(), layer.size());
     }

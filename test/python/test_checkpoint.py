@@ -7,6 +7,8 @@ from reference import bits
 from torch_adasum import DistributedOptimizer
 from training import OPS, Network, Simulation, adam, assert_close, prepare, train
 
+pytestmark = pytest.mark.transports("shared")
+
 
 def save(model, optimizer):
     file = io.BytesIO()

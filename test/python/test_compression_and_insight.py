@@ -12,6 +12,8 @@ from reference import assert_same_on_all_ranks, gradients
 from torch_adasum import DistributedOptimizer, HookState, adasum_hook
 from training import OPS, RULES
 
+pytestmark = pytest.mark.transports("shared")
+
 WIRES = [torch.float16, torch.bfloat16]
 
 

@@ -14,6 +14,8 @@ from reference import assert_adasum, assert_same_on_all_ranks, tree
 from torch_adasum import HookState, adasum_hook
 from training import collectives_so_far
 
+pytestmark = pytest.mark.transports("shared", "mpi")
+
 
 class Network(nn.Module):
     def __init__(self):

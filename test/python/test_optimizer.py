@@ -29,6 +29,8 @@ from training import (
     train,
 )
 
+pytestmark = pytest.mark.transports("shared")
+
 HOROVOD = json.loads(Path(__file__).with_name("horovod-0.28.1.json").read_text())["optimizer"]
 
 
@@ -72,17 +74,9 @@ def replay(rank, case):
         torch.testing.assert_close(value, tensor(case[f"expected_{name}"]), rtol=0, atol=1e-12)
 
 
-def recorded_run(case):
-    name = f"{case['optimizer']}-{case['world_size']}"
-    cancels = pytest.mark.xfail(
-        name == "Adam-8",
-        reason="two first steps cancel to 7e-9 of their size, which the tree takes for zero",
-        strict=True,
-    )
-    return pytest.param(case, id=name, marks=cancels)
-
-
-@pytest.mark.parametrize("case", list(map(recorded_run, HOROVOD)))
+@pytest.mark.parametrize(
+    "case", HOROVOD, ids=lambda case: f"{case['optimizer']}-{case['world_size']}"
+)
 def test_reproduces_horovod(workers, case):
     workers.run(case["world_size"], replay, {"rank": None, "case": case})
 

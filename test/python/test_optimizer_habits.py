@@ -27,6 +27,8 @@ from training import (
     train,
 )
 
+pytestmark = pytest.mark.transports("shared")
+
 SCHEDULERS = {
     "StepLR": lambda optimizer: lr_scheduler.StepLR(optimizer, 2, 0.5),
     "OneCycleLR": lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=8),

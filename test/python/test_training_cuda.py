@@ -11,6 +11,8 @@ from test_compression_and_insight import reduce
 from test_cuda import use_gpu
 from training import prepare, sgd, take_step
 
+pytestmark = pytest.mark.transports("shared")
+
 needs_gpu = pytest.mark.skipif(torch.cuda.device_count() == 0, reason="needs a GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 
