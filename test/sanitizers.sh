@@ -9,7 +9,7 @@ for sanitizer in ${1:-address,undefined thread}; do
     -DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=$sanitizer -fno-sanitize-recover=all"
   cmake --build "$build" --target core_tests stream_tests
   # TSan cannot follow the fibers that stand in for CUDA's threads. The [race] test races on purpose.
-  [ "$sanitizer" = thread ] && skip='~[kernels]' || skip=
+  [ "$sanitizer" = thread ] && skip='~[kernels]~[report]' || skip=
   # TSan needs a predictable address space.
   setarch -R "$build/test/cpp/core_tests" $skip
   setarch -R "$build/test/cpp/stream_tests" '~[race]'

@@ -96,6 +96,7 @@ def test_abort_releases_a_wait(rank, name):
 def test_ctrl_c_ends_a_wait(rank, async_op):
     late(rank)
     if rank == 0:
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
         threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
         with pytest.raises(KeyboardInterrupt):
             dist.all_reduce(torch.ones(2), op=ADASUM, async_op=async_op).wait()
