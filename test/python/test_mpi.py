@@ -20,6 +20,15 @@ def test_the_example_needs_nothing_but_mpirun(tmp_path):
 
 
 @needs_mpi
+def test_the_benchmark_runs_under_mpirun(tmp_path):
+    words = ["-m", "torch_adasum.bench", "-b", "1M", "-n", "1", "--transport", "MPI"]
+    size, _, _, algorithm, *_, wrong, _, _ = (
+        mpirun(tmp_path, 2, *words).stdout.splitlines()[-1].split()
+    )
+    assert (size, algorithm, wrong) == ("1048576", "tree", "0")
+
+
+@needs_mpi
 @pytest.mark.parametrize("mpi4py_first", [True, False])
 def test_env_rendezvous_beside_mpi4py(tmp_path, mpi4py_first):
     pytest.importorskip("mpi4py")

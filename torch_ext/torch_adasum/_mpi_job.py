@@ -22,6 +22,10 @@ def is_built() -> bool:
     return importlib.util.find_spec(_MODULE) is not None
 
 
+def is_launched() -> bool:
+    return any(name in os.environ for name in _LAUNCHER_VARIABLES)
+
+
 def _module() -> Any:
     if not is_built():
         raise RuntimeError(
@@ -29,7 +33,7 @@ def _module() -> Any:
             f"and openmpi-bin) and then, {REBUILD}"
         )
     # Started alone, each process would be a world of its own.
-    if not any(name in os.environ for name in _LAUNCHER_VARIABLES):
+    if not is_launched():
         raise RuntimeError(
             "adasum: MPI was asked for, but no MPI launcher started this process. Start the job as "
             "`mpirun -n 4 python train.py`, or under torchrun use another transport and env://."

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from torch_adasum import ADASUM, Options, _group, grouped_all_reduce
+from torch_adasum import ADASUM, Options, _group, _mpi_job, grouped_all_reduce
 from torch_adasum._native import C
 from torch_adasum.bench import _arguments, _check, _layers
 from torch_adasum.bench._timing import median_seconds
@@ -93,16 +93,18 @@ def main() -> None:
         options = [Options(algorithm=a, transport=arguments.transport) for a in arguments.algorithm]
     except ValueError as error:
         sys.exit(str(error))
-    if "RANK" not in os.environ:
-        sys.exit("Start it as: torchrun --nproc-per-node 2 -m torch_adasum.bench")
+    by_torchrun = "RANK" in os.environ
+    if not by_torchrun and not _mpi_job.is_launched():
+        sys.exit("Start it with mpirun, or as: torchrun --nproc-per-node 2 -m torch_adasum.bench")
+    dist.init_process_group("gloo", init_method="env://" if by_torchrun else "mpi://")
     device = torch.device("cpu")
     if arguments.device == "cuda":
         if not torch.cuda.is_available():
             sys.exit("--device cuda: torch finds no GPU")
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+        local_rank = int(os.environ.get("LOCAL_RANK", dist.get_rank()))
+        device = torch.device("cuda", local_rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
 
-    dist.init_process_group("gloo")
     groups = {"sum": dist.new_group(backend="nccl" if device.type == "cuda" else "gloo")}
     for each in options:
         group: Any = dist.new_group(backend="adasum", pg_options=each)

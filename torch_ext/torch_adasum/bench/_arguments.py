@@ -47,7 +47,7 @@ def _layers(text: str) -> str:
 def parse(words: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m torch_adasum.bench",
-        description="Times Adasum beside the stock backend's SUM. Start it with torchrun.",
+        description="Times Adasum beside the stock backend's SUM. Use torchrun or mpirun.",
     )
     add = parser.add_argument
     add("-b", "--minbytes", type=size_in_bytes, help="default: 4K, or a model's true size")
