@@ -53,6 +53,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     device = parser.parse_args().device
+    if device == "cuda" and not torch.cuda.is_available():
+        print("Skipped the kernel benchmark: there is no GPU.")
+        return
     where = torch.cuda.get_device_name() if device == "cuda" else C.instruction_set()
     print(f"# {where}, torch {torch.__version__}")
     print("#  MiB      type  inputs    layers  copy(GB/s)  dots/copy  sum/copy  both/copy")
