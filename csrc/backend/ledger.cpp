@@ -54,8 +54,8 @@ bool Ledger::broken() const {
 }
 
 void Ledger::throwIfBroken() const {
-  const std::scoped_lock lock(mutex_);
-  if (!whyBroken_.empty()) {
+  if (broken()) {
+    const std::scoped_lock failing(failing_);  // waits to hear who is missing
     std::rethrow_exception(backendError("this group can no longer be used: " + whyBroken_));
   }
 }

@@ -48,7 +48,7 @@ class Ledger {
   Setup setup_;
   std::atomic<std::chrono::milliseconds> timeout_;
 
-  std::mutex failing_;  // held for the whole handling of a failure; taken before mutex_
+  mutable std::mutex failing_;  // held for the whole handling of a failure; taken before mutex_
   mutable std::mutex mutex_;
   uint64_t sequence_ = 0;
   std::vector<OperationPtr> pending_;

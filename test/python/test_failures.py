@@ -41,13 +41,21 @@ def lose_rank_1(rank, how, calls_it_makes):
         op = dist.ReduceOp.MIN if name == "grouped" else ADASUM
         return grouped_all_reduce([tensor], op, groups[name], async_op=True), tensor
 
-    dist.barrier()
+    late(rank, "queued 0")
+    late(rank, "queued 2")
     works = {
         name: [call(name) for _ in range(calls_it_makes if rank == 1 else 5)] for name in groups
     }
     if rank == 1:
         time.sleep(0.01)
         os.kill(os.getpid(), signal.SIGSTOP if how == "stop" else signal.SIGKILL)
+
+    release(f"queued {rank}")
+
+    # A new call that meets the failure while it is being handled must name the rank too.
+    time.sleep(0.3 if how == "kill" else 3.5)
+    with pytest.raises(dist.DistBackendError, match="Missing: rank 1 "):
+        call("tree")[0].wait()
 
     for name, queue in works.items():
         errors = []
