@@ -31,8 +31,8 @@ def main():
     def compare(name, call, rounds):
         report(name, {key: partial(call, group=group) for key, group in groups.items()}, rounds)
 
-    compare("barrier", dist.barrier, 2000)
-    for label, size, rounds in [("4K", 4 << 10, 1000), ("1M", 1 << 20, 300), ("16M", 16 << 20, 60)]:
+    compare("barrier", dist.barrier, 1000)
+    for label, size, rounds in [("4K", 4 << 10, 500), ("1M", 1 << 20, 200), ("16M", 16 << 20, 40)]:
         part, whole = torch.zeros(size // 4), torch.zeros(dist.get_world_size() * size // 4)
         compare(f"all_reduce {label}", partial(dist.all_reduce, part), rounds)
         compare(f"broadcast {label}", partial(dist.broadcast, part, 0), rounds)

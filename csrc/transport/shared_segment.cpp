@@ -15,8 +15,9 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// Waking a sleeper costs tens of microseconds, which is worth avoiding for a peer in step with us.
-constexpr auto kSpin = 100us;
+// Longer than ranks in step ever wait for each other. A sleeper tends to be woken on its waker's
+// core, after which the two take turns on it.
+constexpr auto kSpin = 1ms;
 constexpr timespec kNap{.tv_sec = 0, .tv_nsec = 50'000'000};
 constexpr int64_t kLine = 64;
 

@@ -68,6 +68,8 @@ def measure(
         ):
             wrong += _check.count_wrong(result, _check.expected(name, each, nodes), ranks)
         dist.all_reduce(wrong)
+        scratch = torch.tensor(backend.scratch_bytes() if backend else 0)
+        dist.all_reduce(scratch, dist.ReduceOp.MAX)
         bandwidth = bucket.nbytes / seconds[name] / 1e9
         rows.append(
             {
@@ -81,7 +83,7 @@ def measure(
                 "busbw": bandwidth * 2 * (ranks - 1) / ranks,
                 "wrong": int(wrong),
                 "over_stock": seconds[name] / seconds["sum"],
-                "scratch": backend.scratch_bytes() / bucket.nbytes if backend else 0.0,
+                "scratch": int(scratch) / bucket.nbytes,
             }
         )
     return rows
