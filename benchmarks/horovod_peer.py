@@ -23,7 +23,7 @@ def median_seconds(size, layers):
     own = torch.randn(size // 4)
     bucket = own.clone()
     tensors = [each for each in bucket.split(cut(len(own), layers)) if len(each)]
-    repeats = max(1, min(10, (2 << 20) // size))
+    repeats = max(1, min(32, (2 << 20) // size))
     samples = []
     for _ in range(17):
         bucket.copy_(own)

@@ -31,8 +31,11 @@ def measure(groups, size, dtype, layers, rounds):
     calls["gloo_sum"] = partial(dist.all_reduce, bucket)
     if dtype == torch.float32:  # MPI has no bfloat16
         calls["mpi_sum"] = partial(MPI.COMM_WORLD.Allreduce, MPI.IN_PLACE, bucket.numpy())
-    repeats = max(1, min(10, (2 << 20) // size))
-    seconds = median_seconds(calls, rounds, 2, repeats, partial(bucket.copy_, own))
+    repeats = max(1, min(32, (2 << 20) // size))
+    # Ranks leave Gloo's barrier further apart than a small call takes.
+    seconds = median_seconds(
+        calls, rounds, 2, repeats, partial(bucket.copy_, own), MPI.COMM_WORLD.Barrier
+    )
     return {"size": size, "type": str(dtype)[6:], "layers": layers, **seconds}
 
 

@@ -10,7 +10,7 @@ for sanitizer in ${1:-address,undefined thread}; do
   cmake --build "$build" --target core_tests stream_tests
   # TSan cannot follow the fibers that stand in for CUDA's threads. The [race] test races on purpose.
   [ "$sanitizer" = thread ] && skip='~[kernels]~[report]' || skip=
-  # TSan needs a predictable address space.
+  # TSan needs a predictable address space, and cannot see the barriers of torch's OpenMP.
   setarch -R "$build/test/cpp/core_tests" $skip
-  setarch -R "$build/test/cpp/stream_tests" '~[race]'
+  OMP_NUM_THREADS=1 setarch -R "$build/test/cpp/stream_tests" '~[race]'
 done

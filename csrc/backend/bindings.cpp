@@ -2,6 +2,7 @@
 #include <pybind11/chrono.h>
 #include <pybind11/functional.h>
 #include <torch/csrc/Exceptions.h>
+#include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include <csignal>
@@ -53,6 +54,18 @@ py::object exceptionOf(const c10d::Work& work) {
   return py::error_already_set().value();
 }
 
+Tensors tensorsIn(const py::list& items) {
+  Tensors tensors;
+  tensors.reserve(items.size());
+  for (const py::handle item : items) {
+    TORCH_CHECK_TYPE(THPVariable_Check(item.ptr()), "adasum: item ", tensors.size(), " is ",
+                     py::type::handle_of(item).attr("__name__").cast<std::string>(),
+                     ", not a tensor");
+    tensors.push_back(THPVariable_Unpack(item.ptr()));
+  }
+  return tensors;
+}
+
 template <class T>
 void bindWork(py::module_& module, const char* name) {
   py::class_<T, c10d::Work, c10::intrusive_ptr<T>>(module, name).def("exception", &exceptionOf);
@@ -99,14 +112,16 @@ void bindBackend(py::module_& module) {
            "blocking_wait"_a, "watchdog"_a, "native"_a, "transport"_a, "make_nccl"_a, "split"_a)
       .def(
           "grouped_all_reduce",
-          [](Backend& self, Tensors tensors, const c10d::ReduceOp& op, double prescale,
+          [](Backend& self, const py::list& items, const c10d::ReduceOp& op, double prescale,
              double postscale, std::optional<at::Tensor> norms, bool awaited) {
+            Tensors tensors = tensorsIn(items);
+            const py::gil_scoped_release released;
             return self.groupedAllReduce(
                 std::move(tensors),
                 {op, prescale, postscale, std::move(norms), c10d::kUnsetTimeout, awaited});
           },
           "tensors"_a, "op"_a, "prescale"_a = 1.0, "postscale"_a = 1.0, "norms"_a = py::none(),
-          "awaited"_a = false, WithoutGil())
+          "awaited"_a = false)
       // Torch calls this on ranks outside a new group. Subgroups connect by themselves.
       .def("perform_nocolor_split", [](Backend&, const py::object&) {})
       .def("scratch_bytes", &Backend::scratchBytes, WithoutGil())

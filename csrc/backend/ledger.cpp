@@ -79,9 +79,13 @@ void Ledger::failStreamsAndDisconnect(const std::string& reason) {
   setup_.disconnect();
 }
 
-std::exception_ptr Ledger::fail(const Operation& operation, const std::string& cause) {
+std::exception_ptr Ledger::fail(const Operation& operation, std::string cause) {
   const std::scoped_lock failing(failing_);
   const std::string failed = operation.title() + " failed";
+  // A stream's error comes here once more, to learn who is missing.
+  if (const std::string own = "adasum: " + failed + ": "; cause.starts_with(own)) {
+    cause.erase(0, own.size());
+  }
   if (markBroken(failed + ": " + cause)) {
     failStreamsAndDisconnect(cause);
     const std::string who = setup_.rollCall ? setup_.rollCall->afterFailure(operation) : "";

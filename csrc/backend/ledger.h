@@ -34,7 +34,7 @@ class Ledger {
   void throwIfBroken() const;
 
   // Breaks the group, if this is its first failure, and returns the error for `operation`.
-  std::exception_ptr fail(const Operation& operation, const std::string& cause);
+  std::exception_ptr fail(const Operation& operation, std::string cause);
 
   // Breaks the group without asking who is missing.
   void abort(const std::string& reason);

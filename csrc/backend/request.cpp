@@ -1,7 +1,6 @@
 #include "backend/request.h"
 
 #include <c10/core/InferenceMode.h>
-#include <c10/util/hash.h>
 
 #include <bit>
 #include <charconv>
@@ -71,6 +70,9 @@ void checkTensor(const at::Tensor& tensor, size_t index, const Reduction& reduct
 bool isFlat(const at::Tensor& tensor) {
   return tensor.is_contiguous() && !tensor.is_neg() && !tensor.is_conj();
 }
+
+// Goes up when the messages or the order of sums change, so that unlike builds disagree at once.
+constexpr uint64_t kProtocol = 1;
 
 // The words of a signature: these, then each tensor's dtype, rank and sizes.
 enum Word : uint8_t {
@@ -157,15 +159,17 @@ Signature Request::signature(uint64_t sequence) const {
                              static_cast<int64_t>(device().type()),
                              norms_ ? 1 : 0,
                              std::ssize(tensors_)};
+  words.reserve(kTensors + 4 * tensors_.size());
   for (const at::Tensor& tensor : tensors_) {
     words.push_back(static_cast<int64_t>(tensor.scalar_type()));
     words.push_back(tensor.dim());
-    words.insert(words.end(), tensor.sizes().begin(), tensor.sizes().end());
+    for (const int64_t size : tensor.sizes()) {
+      words.push_back(size);
+    }
   }
-  uint64_t hash = 0;
-  for (const int64_t word : words) {
-    hash = c10::twang_mix64(hash ^ static_cast<uint64_t>(word));
-  }
+  const uint64_t hash =
+      kProtocol + std::hash<std::string_view>()({reinterpret_cast<const char*>(words.data()),
+                                                 words.size() * sizeof(int64_t)});
   return {hash, [words = std::move(words)] { return describe(words); }};
 }
 
@@ -195,6 +199,7 @@ void Request::run(Context& context,
   int64_t offset = 0;
   for (const auto& [dtype, members] : byType) {
     Payload& payload = payloads.emplace_back(dtype);
+    payload.reserve(members.size());
     for (const at::Tensor* tensor : members) {
       auto* data = pack ? flat + offset + payload.bytes(payload.size())
                         : static_cast<std::byte*>(tensor->data_ptr());

@@ -13,6 +13,7 @@ using namespace std::chrono_literals;
 
 constexpr auto kGrace = 2s;
 constexpr auto kPeriod = 50ms;
+constexpr auto kLate = 500ms;
 constexpr const char* kKey = "roll_call";
 
 // One line for each rank: its number, the milliseconds that it waited, and what for.
@@ -54,7 +55,9 @@ std::string summarize(const std::string& lines, int size) {
   if (ranksIn.size() > 1) {
     return "Ranks were in different calls: " + listByRanks(ranksIn) + ". ";
   }
-  return "The last to arrive was " + listRanks({rankByWait.begin()->second}) + ". ";
+  const auto& [shortest, last] = *rankByWait.begin();
+  const bool late = std::chrono::milliseconds(rankByWait.rbegin()->first - shortest) > kLate;
+  return late ? "The last to arrive was " + listRanks({last}) + ". " : "";
 }
 
 }  // namespace

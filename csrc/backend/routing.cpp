@@ -222,7 +222,6 @@ WorkPtr Backend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inpu
                                                  const c10d::ReduceScatterOptions& options) {
   return delegate({OpType::COALESCED, "reduce_scatter"}, inputs, outputs, [&](c10d::Backend& to) {
     refuseAdasum(options.reduceOp, "reduce_scatter");
-
     return to.reduce_scatter_tensor_coalesced(outputs, inputs, options);
   });
 }

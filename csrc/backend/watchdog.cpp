@@ -12,8 +12,8 @@ using namespace std::chrono_literals;
 constexpr Clock::duration kLongestSilence = 60s;
 constexpr auto kProbePeriod = 3s;
 
-int64_t secondsIn(Clock::duration duration) {
-  return std::chrono::round<std::chrono::seconds>(duration).count();
+double secondsIn(Clock::duration duration) {
+  return std::round(duration / 100.0ms) / 10;
 }
 
 }  // namespace

@@ -11,6 +11,7 @@ class Payload {
  public:
   explicit Payload(DType dtype) : dtype_(dtype), elementSize_(sizeOf(dtype)) {}
 
+  void reserve(size_t layers) { layers_.reserve(layers); }
   void addLayer(std::byte* data, int64_t count);
 
   DType dtype() const { return dtype_; }

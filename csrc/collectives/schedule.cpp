@@ -1,7 +1,6 @@
 #include "collectives/schedule.h"
 
 #include "collectives/ring.h"
-#include "collectives/window.h"
 
 namespace adasum {
 
@@ -11,6 +10,25 @@ Plan planAdasum(Algorithm algorithm, int rank, const std::vector<int>& nodeOfRan
   return algorithm == Algorithm::Hierarchical
              ? planHierarchy(rank, nodeOfRank, radix)
              : planTree(rank, static_cast<int>(nodeOfRank.size()), radix);
+}
+
+constexpr int64_t kBatchBytes = 3 << 20;
+
+// Takes both passes over a *batch* of layers before the next, while it is in cache. Batches decide
+// the slices and so the order of sums, which is why they are the same on every transport.
+void reduceInBatches(Context& context, const Plan& plan, const Payload& payload,
+                     Reduction reduction) {
+  Payload batch(payload.dtype());
+  for (const Segment& layer : payload.layers()) {
+    batch.addLayer(layer.own, layer.range.size());
+    const int64_t rest = payload.size() - layer.range.end;
+    if (&layer == &payload.layers().back() ||
+        payload.bytes(std::min(batch.size(), rest)) >= kBatchBytes) {
+      reduceBySlices(context, plan, batch, reduction);
+      reduction.norms += reduction.norms != nullptr ? 2 * batch.layers().size() : 0;
+      batch = Payload(payload.dtype());
+    }
+  }
 }
 
 }  // namespace
@@ -63,8 +81,8 @@ void Schedule::reduce(Context& context, const Payload& payload, const Reduction&
     reduceOnRing(context, payload, reduction);
   } else if (goesWhole(payload, reduction)) {
     reduceWhole(context, plan[0], payload, reduction, gatherWhole(context, payload));
-  } else if (inOneStage(plan) && fitsWindow(context.transport)) {
-    reduceInWindow(context, plan[0], payload, reduction);
+  } else if (inOneStage(plan) && reduction.op == Op::Adasum && context.device.favoursBatches()) {
+    reduceInBatches(context, plan, payload, reduction);
   } else {
     reduceBySlices(context, plan, payload, reduction);
   }

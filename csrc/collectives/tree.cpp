@@ -4,6 +4,7 @@
 
 #include "collectives/combine.h"
 #include "collectives/exchange.h"
+#include "collectives/window.h"
 
 namespace adasum {
 namespace {
@@ -71,10 +72,14 @@ void spreadStage(Context& context, const Stage& stage, const Payload& payload) {
 void reduceBySlices(Context& context, const Plan& plan, const Payload& payload,
                     const Reduction& reduction) {
   for (const Stage& stage : plan) {
-    reduceStage(context, stage, payload, reduction);
+    const auto reduce = fitsWindow(context.transport, stage) ? reduceInWindow : reduceStage;
+    reduce(context, stage, payload, reduction);
   }
-  std::for_each(plan.rbegin(), plan.rend(),
-                [&](const Stage& stage) { spreadStage(context, stage, payload); });
+  std::for_each(plan.rbegin(), plan.rend(), [&](const Stage& stage) {
+    if (!stage.last || !fitsWindow(context.transport, stage)) {
+      spreadStage(context, stage, payload);
+    }
+  });
 }
 
 Arrivals gatherWhole(Context& context, const Payload& payload) {

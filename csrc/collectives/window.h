@@ -6,11 +6,13 @@
 
 namespace adasum {
 
-// Whether the transport has a window with room for a stage of all its ranks.
-bool fitsWindow(Transport& transport);
+// Whether each input of the stage lies whole with one rank, and these ranks share a large enough
+// window. All of them get the same answer.
+bool fitsWindow(Transport& transport, const Stage& stage);
 
-// What reduceBySlices computes for a plan of this one stage, bit for bit, with kernels that read
-// the other ranks' slices in shared memory. Needs no scratch memory for the payload.
+// What messages would give for this stage, bit for bit, with kernels that read the other ranks'
+// slices in shared memory. After the last stage, it also brings them all the whole result. Needs no
+// scratch memory for the payload.
 void reduceInWindow(Context& context, const Stage& stage, const Payload& payload,
                     const Reduction& reduction);
 

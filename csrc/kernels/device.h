@@ -32,6 +32,7 @@ struct Combination {
   Weights weights{};
   const double* segmentWeights = nullptr;  // if set, replaces `weights`: a row for each segment
   double scale = 1;
+  std::byte* echo = nullptr;  // gets the result too, laid out as the other inputs; on the CPU only
 };
 
 // Gram records (see gram.h), one for each segment.
@@ -58,6 +59,9 @@ struct Copy {
 class Device {
  public:
   virtual ~Device() = default;
+
+  // Whether a few megabytes stay in cache from one pass to the next, and waiting costs no launch.
+  virtual bool favoursBatches() const { return false; }
 
   // Aligned to 64 bytes. It may be released while queued calls still use it.
   virtual std::shared_ptr<std::byte> allocate(int64_t bytes) = 0;

@@ -121,13 +121,26 @@ bool SharedMemoryTransport::advance(Transfer& transfer) {
   return at > begin;
 }
 
-void SharedMemoryTransport::publish() {
-  segment_->turns(rank()) = ++turn_;
-  for (int seat = 0; seat < size(); ++seat) {
-    segment_->wake(seat);
+std::byte* SharedMemoryTransport::pane(int rank) {
+  return seatOfRank_[rank] >= 0 ? segment_->pane(seatOfRank_[rank]) : nullptr;
+}
+
+void SharedMemoryTransport::meet(std::span<const int> ranks) {
+  const int own = segment_->seat();
+  for (const int rank : ranks) {
+    if (const int seat = seatOfRank_[rank]; seat != own) {
+      ++segment_->pipe(own, seat).meetings;
+      segment_->wake(seat);
+    }
   }
-  const auto lagging = [&](int seat) { return segment_->turns(seat) < turn_; };
-  await([&] { return std::ranges::none_of(neighbours_, lagging); }, lagging);
+  const auto lagging = [&](int seat) {
+    return seat != own && segment_->pipe(seat, own).meetings < segment_->pipe(own, seat).meetings;
+  };
+  await(
+      [&] {
+        return std::ranges::none_of(ranks, [&](int rank) { return lagging(seatOfRank_[rank]); });
+      },
+      lagging);
 }
 
 void SharedMemoryTransport::await(const std::function<bool()>& ready,

@@ -19,8 +19,7 @@ class BackgroundTransport : public Transport {
   }
 };
 
-// Pipes in shared memory to the ranks of this host, and `remote` to the rest. Where there is no
-// rest, it offers a window too.
+// A window and pipes in shared memory for the ranks of this host, and `remote` for the rest.
 class SharedMemoryTransport final : public Transport, private Window {
  public:
   // `neighbours` has the rank in each seat.
@@ -28,8 +27,8 @@ class SharedMemoryTransport final : public Transport, private Window {
                         std::shared_ptr<BackgroundTransport> remote);
 
   void exchange(Messages sends, Messages receives) override;
-  Traits traits() const override { return {.interruptible = alone()}; }
-  Window* window() override { return alone() ? this : nullptr; }
+  Traits traits() const override { return {.interruptible = segment_->seats() == size()}; }
+  Window* window() override { return this; }
   void disconnect() override;
   bool lost(int peer) override;
 
@@ -37,11 +36,9 @@ class SharedMemoryTransport final : public Transport, private Window {
   struct Transfer;
 
   int64_t paneBytes() const override { return segment_->paneBytes(); }
-  std::byte* pane() override { return segment_->pane(rank(), turn_); }
-  void publish() override;
-  const std::byte* published(int rank) override { return segment_->pane(rank, turn_ - 1); }
+  std::byte* pane(int rank) override;
+  void meet(std::span<const int> ranks) override;
 
-  bool alone() const { return segment_->seats() == size(); }
   void pump(std::vector<Transfer>& transfers);
   int64_t room(const Transfer& transfer) const;
   bool advance(Transfer& transfer);
@@ -52,7 +49,6 @@ class SharedMemoryTransport final : public Transport, private Window {
   std::vector<int> neighbours_;
   std::vector<int> seatOfRank_;  // -1 on other hosts
   std::shared_ptr<BackgroundTransport> remote_;
-  int64_t turn_ = 0;
 };
 
 }  // namespace adasum

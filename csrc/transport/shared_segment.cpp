@@ -29,7 +29,6 @@ struct flock lockOn(int seat) {
 }  // namespace
 
 struct SharedSegment::Seat {
-  alignas(kLine) std::atomic<int64_t> turns;
   alignas(kLine) std::atomic<uint32_t> asleep;  // the futex
   std::atomic<pid_t> process;                   // set once it holds its lock
   std::atomic<bool> left;
@@ -46,7 +45,7 @@ SharedSegment::SharedSegment(int file, int seat, int seats)
   const int64_t pipes = int64_t{seats} * (seats - 1);
   const int64_t pipeStride = (bytes_ - header) / 5 / pipes / kLine * kLine;
   pipeBytes_ = pipeStride - int64_t{sizeof(Pipe)};
-  paneBytes_ = (bytes_ - header - pipes * pipeStride) / seats / 2 / kLine * kLine;
+  paneBytes_ = (bytes_ - header - pipes * pipeStride) / seats / kLine * kLine;
 
   const struct flock lock = lockOn(seat);
   void* base = MAP_FAILED;
@@ -84,14 +83,6 @@ Pipe& SharedSegment::pipe(int from, int to) const {
 
 std::byte* SharedSegment::pipeData(int from, int to) const {
   return reinterpret_cast<std::byte*>(&pipe(from, to) + 1);
-}
-
-std::byte* SharedSegment::pane(int seat, int64_t turn) const {
-  return panes_ + (2 * int64_t{seat} + turn % 2) * paneBytes_;
-}
-
-std::atomic<int64_t>& SharedSegment::turns(int seat) const {
-  return state(seat).turns;
 }
 
 void SharedSegment::await(const std::function<bool()>& ready,

@@ -12,6 +12,7 @@ namespace adasum {
 // A byte stream from one seat to another. Each counter only grows, and has one writer.
 struct Pipe {
   alignas(64) std::atomic<int64_t> written;
+  std::atomic<int64_t> meetings;  // with the reader, that the writer has come to
   alignas(64) std::atomic<int64_t> read;
 };
 
@@ -32,9 +33,7 @@ class SharedSegment {
   std::byte* pipeData(int from, int to) const;
 
   int64_t paneBytes() const { return paneBytes_; }
-  // Each seat has two, used in turn.
-  std::byte* pane(int seat, int64_t turn) const;
-  std::atomic<int64_t>& turns(int seat) const;
+  std::byte* pane(int seat) const { return panes_ + seat * paneBytes_; }
 
   // Spins briefly and then sleeps, until `ready`. Whoever makes it so must call wake(). Between
   // naps it calls `check`, which ends the wait by throwing.

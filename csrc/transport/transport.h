@@ -16,17 +16,16 @@ struct Message {
 
 using Messages = std::span<const Message>;
 
-// Memory that all ranks of the group can read in place: a pane for each to write.
+// Memory that the ranks of one host can read and write in place, in a pane for each.
 class Window {
  public:
   virtual ~Window() = default;
 
   virtual int64_t paneBytes() const = 0;
-  virtual std::byte* pane() = 0;
-  // Waits until all ranks have called it. Then panes show what each wrote before its call, and are
-  // valid until the next call; the caller's next pane is another one.
-  virtual void publish() = 0;
-  virtual const std::byte* published(int rank) = 0;
+  // Null for a rank on another host.
+  virtual std::byte* pane(int rank) = 0;
+  // Waits until all of `ranks` have called it. Then each sees what the others wrote before.
+  virtual void meet(std::span<const int> ranks) = 0;
 };
 
 struct Patience {

@@ -91,8 +91,10 @@ TEST_CASE("the passes match the definition for ragged layers, wherever the input
   const DType dtype = GENERATE(from_range(kFloating));
   const int count = GENERATE(range(2, kMaxInputs + 1));
   CAPTURE(name, dtype, count);
-  const std::vector<int64_t> lengths{3, 0, 17001, 1, 15, 0};
-  const auto inputs = gradients(dtype, count, 17020);
+  // The long layer crosses a CUDA tile, and with few inputs a CPU one.
+  const int64_t longest = count <= 3 ? kCpuTileBytes / sizeOf(dtype) + 617 : 17001;
+  const std::vector<int64_t> lengths{3, 0, longest, 1, 15, 0};
+  const auto inputs = gradients(dtype, count, longest + 19);
   const auto device = makeDevice(name);
   const Array result = reduce(*device, dtype, inputs, lengths);
   expectTree(result, dtype, inputs, lengths);
@@ -102,8 +104,8 @@ TEST_CASE("the passes match the definition for ragged layers, wherever the input
 TEST_CASE("bits depend on neither the instruction set nor the threads") {
   const DType dtype = GENERATE(from_range(kFloating));
   const int count = GENERATE(2, 5);
-  const std::vector<int64_t> lengths{100003, 7, 50000};
-  const auto inputs = gradients(dtype, count, 150010);
+  const std::vector<int64_t> lengths{200003, 7, 70000};
+  const auto inputs = gradients(dtype, count, 270010);
   CpuDevice threaded([](int64_t tiles, const std::function<void(Range)>& body) {
     const std::jthread late(body, Range{0, tiles / 3});
     body({tiles / 3, tiles});
@@ -113,6 +115,24 @@ TEST_CASE("bits depend on neither the instruction set nor the threads") {
     CAPTURE(loops->name, dtype, count);
     CpuDevice serial({}, *loops);
     REQUIRE((reduce(serial, dtype, inputs, lengths).bits() == expected));
+  }
+}
+
+TEST_CASE("layers of every short length are right, and the echo gets the same bytes and no more",
+          "[kernels]") {
+  const Loops* loops = GENERATE(from_range(supportedLoops()));
+  const DType dtype = GENERATE(from_range(kFloating));
+  const int count = GENERATE(2, 3);
+  CpuDevice device({}, *loops);
+  for (int64_t length = 1; length < 300; length += length < 50 ? 1 : 7) {
+    CAPTURE(loops->name, dtype, count, length);
+    const auto inputs = gradients(dtype, count, length + 1);
+    expectTree(reduce(device, dtype, inputs, {length}), dtype, inputs, {length});
+
+    Array echo(dtype, inputs[count / 2]);
+    const Combination sum{.weights = {1, 0.5, 2}, .echo = echo.data()};
+    const Array result = reduce(device, dtype, inputs, {length}, 0, &sum);
+    REQUIRE((echo.bits() == result.bits() && result.values().back() == inputs[count / 2].back()));
   }
 }
 

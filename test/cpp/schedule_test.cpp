@@ -84,6 +84,22 @@ TEST_CASE("payloads that are sliced give the same result") {
   job.expect([](const auto& inputs) { return mix(0.5, tree(inputs), 0, inputs[0]); });
 }
 
+TEST_CASE("a payload of several batches gives each layer its own result and norms") {
+  Job job(2, DType::F64, {0, 400000, 5, 0, 393211, 9, 400000, 0});
+  std::array<std::array<double, 16>, 2> norms{};
+  job.run([&](Context& context, const Payload& payload) {
+    const int rank = context.transport.rank();
+    Schedule(Algorithm::Tree, rank, job.nodes)
+        .reduce(context, payload, {.op = Op::Adasum, .norms = norms[rank].data()});
+  });
+  job.expect(tree);
+  CHECK(job.scratch[0] < 5 << 20);  // of 14 MiB in one batch
+  for (size_t layer = 0; layer < job.inputs.size(); ++layer) {
+    const Vector result = job.data[0][layer].values();
+    CHECK(norms[1][2 * layer + 1] == Approx(dot(result, result)));
+  }
+}
+
 TEST_CASE("the other ops scale each input once and the result once, through any stages") {
   const int ranks = GENERATE(1, 2, 5, 9, 17, 65);
   const Op op = GENERATE(Op::Sum, Op::Average, Op::Min, Op::Max, Op::Product);

@@ -45,6 +45,30 @@ class Host {
   std::vector<int> neighbours_;
 };
 
+// Twice over, so that what one call leaves in the window meets the next.
+void expectBitsOfMessages(Job& job, int seats, int64_t bytesPerSeat, Algorithm algorithm, Op op) {
+  auto data = job.data;
+  job.run(algorithm, {op});
+  job.run(algorithm, {op});
+
+  const Host host(seats, seats * bytesPerSeat);
+  ThreadNetwork(job.network.size()).run([&](Transport& inner) {
+    const auto transport = host.join(inner);
+    CpuDevice device;
+    Context context(*transport, device);
+    Payload payload(job.dtype);
+    for (Array& layer : data[inner.rank()]) {
+      payload.addLayer(layer.data(), layer.size());
+    }
+    const Schedule schedule(algorithm, inner.rank(), job.nodes);
+    schedule.agreeAndReduce(context, {}, {&payload, 1}, {op});
+    schedule.reduce(context, payload, {op});
+  });
+  for (size_t rank = 0; rank < data.size(); ++rank) {
+    REQUIRE(std::ranges::equal(data[rank], job.data[rank], {}, &Array::bits, &Array::bits));
+  }
+}
+
 }  // namespace
 
 TEST_CASE("shared memory of any size gives the bits that messages give") {
@@ -53,28 +77,30 @@ TEST_CASE("shared memory of any size gives the bits that messages give") {
   const auto [algorithm, op] = GENERATE(table<Algorithm, Op>({{Algorithm::Tree, Op::Adasum},
                                                               {Algorithm::Tree, Op::Average},
                                                               {Algorithm::Ring, Op::Adasum}}));
-
   CAPTURE(ranks, seats, bytesPerSeat, algorithm, op);
-  const std::vector<int64_t> lengths{5, 0, 180001, 1, 0, 64, 30000, 0};
-  Job expected(ranks, DType::F32, lengths);
-  auto data = expected.data;
-  expected.run(algorithm, {op});
+  Job job(ranks, DType::F32, {5, 0, 120001, 1, 0, 64, 30000, 0});
+  expectBitsOfMessages(job, seats, bytesPerSeat, algorithm, op);
+}
 
-  const Host host(seats, seats * bytesPerSeat);
-  ThreadNetwork(ranks).run([&](Transport& inner) {
-    const auto transport = host.join(inner);
-    CpuDevice device;
-    Context context(*transport, device);
-    Payload payload(DType::F32);
-    for (Array& layer : data[inner.rank()]) {
-      payload.addLayer(layer.data(), layer.size());
-    }
-    Schedule(algorithm, inner.rank(), expected.nodes)
-        .agreeAndReduce(context, {}, {&payload, 1}, {op});
-  });
-  for (int rank = 0; rank < ranks; ++rank) {
-    REQUIRE(std::ranges::equal(data[rank], expected.data[rank], {}, &Array::bits, &Array::bits));
-  }
+TEST_CASE("so it does where the pieces go round the window's slots several times") {
+  const int ranks = GENERATE(2, 3);
+  const Op op = GENERATE(Op::Adasum, Op::Max);
+  CAPTURE(ranks, op);
+  Job job(ranks, DType::F64, {7, 500001, 0, 900});
+  expectBitsOfMessages(job, ranks, (ranks - 1) * (500 << 10), Algorithm::Tree, op);
+  Job narrow(ranks, DType::F32, {7, 700001, 0, 900});
+  expectBitsOfMessages(narrow, ranks, (ranks - 1) * (500 << 10), Algorithm::Tree, op);
+}
+
+TEST_CASE("so it does where only some stages lie inside the host") {
+  std::mt19937 random(GENERATE(range(0, 24)));
+  const int ranks = 3 + static_cast<int>(random() % 16);
+  const int seats = 2 + static_cast<int>(random() % (ranks - 1));
+  const auto algorithm = random() % 2 == 0 ? Algorithm::Tree : Algorithm::Hierarchical;
+  Job job(ranks, random() % 2 == 0 ? DType::F64 : DType::BF16, {3, 0, 25001, 64});
+  std::ranges::generate(job.nodes, [&, rank = 0]() mutable { return std::max(0, ++rank - seats); });
+  CAPTURE(ranks, seats, algorithm, job.dtype);
+  expectBitsOfMessages(job, seats, 4 << 20, algorithm, Op::Adasum);
 }
 
 TEST_CASE("a wait in shared memory ends when the peer leaves or time is up") {

@@ -72,15 +72,11 @@ def grouped_all_reduce(
         return None
     if isinstance(tensors, torch.Tensor):
         raise TypeError("adasum: grouped_all_reduce takes a list of tensors; pass [tensor]")
-    tensors = list(tensors)
-    for index, tensor in enumerate(tensors):
-        if not isinstance(tensor, torch.Tensor):
-            raise TypeError(f"adasum: item {index} is {type(tensor).__name__}, not a tensor")
     if not issubclass(type(op), ReduceOp):  # torch has redefined isinstance for this class
         raise TypeError(f"adasum: op must be torch_adasum.ADASUM or a dist.ReduceOp, not {op!r}")
 
     work = backend_of(group).grouped_all_reduce(
-        tensors, op, prescale_factor, postscale_factor, awaited=not async_op
+        list(tensors), op, prescale_factor, postscale_factor, None, not async_op
     )
     if async_op:
         return work

@@ -13,9 +13,11 @@
 namespace adasum {
 namespace {
 
-// Below this many elements, waking threads costs more than it saves.
-constexpr int64_t kParallelSize = 8 * kCpuTileSize;
+// Below this, waking threads costs more than it saves.
+constexpr int64_t kParallelBytes = 4 * kCpuTileBytes;
 constexpr int64_t kHugePage = 2 << 20;
+// Smaller copies are over before the prefetcher starts, and memcpy keeps larger ones out of cache.
+constexpr Range kCopiedInHalves{8 << 10, 1 << 20};
 
 }  // namespace
 
@@ -35,34 +37,36 @@ std::shared_ptr<std::byte> CpuDevice::allocate(int64_t bytes) {
 
 void CpuDevice::copy(std::span<const Copy> copies) {
   for (const Copy& copy : copies) {
-    if (copy.bytes > 0) {
+    if (copy.bytes >= kCopiedInHalves.begin && copy.bytes < kCopiedInHalves.end) {
+      loops_.copy(copy.to, copy.from, copy.bytes);
+    } else if (copy.bytes > 0) {
       std::memcpy(copy.to, copy.from, copy.bytes);
     }
   }
 }
 
 Tiling CpuDevice::cut(const Operands& operands) {
-  cutIntoTiles(operands.segments, kCpuTileSize, table_);
-  return {table_.data(), std::ssize(operands.segments), kCpuTileSize};
+  const int64_t tileSize = kCpuTileBytes / sizeOf(operands.dtype);
+  cutIntoTiles(operands.segments, tileSize, table_);
+  return {table_.data(), std::ssize(operands.segments), tileSize};
 }
 
-// Calls body(tile number, segment number, inputs, this rank's input).
+// Calls body(tile number, tile, inputs, this rank's input).
 template <class Body>
-void CpuDevice::forEachTile(const Operands& operands, const Tiling& tiling, bool backwards,
+void CpuDevice::forEachTile(const Operands& operands, const Tiling& tiling,
                             const Body& body) const {
   const int64_t size = sizeOf(operands.dtype);
   const auto run = [&](Range tiles) {
     std::array<const std::byte*, kMaxInputs> data{};
-    for (int64_t step = 0; step < tiles.size(); ++step) {
-      const int64_t number = backwards ? tiles.end - 1 - step : tiles.begin + step;
+    for (int64_t number = tiles.begin; number < tiles.end; ++number) {
       const Tile tile = tiling.locate(number);
       const Segment& segment = operands.segments[tile.segment];
       std::byte* own = segment.own + (tile.range.begin - segment.range.begin) * size;
       for (int i = 0; i < operands.count; ++i) {
         data[i] = i == operands.own ? own : operands.others[i] + tile.range.begin * size;
       }
-      body(number, tile.segment,
-           LoopInputs{operands.dtype, operands.count, data.data(), tile.range.size()}, own);
+      body(number, tile, LoopInputs{operands.dtype, operands.count, data.data(), tile.range.size()},
+           own);
     }
   };
   int64_t elements = 0;
@@ -70,7 +74,7 @@ void CpuDevice::forEachTile(const Operands& operands, const Tiling& tiling, bool
     elements += segment.range.size();
   }
   const int64_t tiles = table_.back().firstTile;
-  if (parallelFor_ && elements >= kParallelSize) {
+  if (parallelFor_ && elements * size >= kParallelBytes) {
     parallelFor_(tiles, run);
   } else {
     run({0, tiles});
@@ -111,9 +115,8 @@ void CpuDevice::gram(const Operands& operands, const GramTable& result) {
   const int64_t size = gramSize(operands.count);
   const Tiling tiling = cut(operands);
   tileRecords_.resize(table_.back().firstTile * size);
-  // What arrived last is still in cache, and so at the end is what the next pass starts with.
-  forEachTile(operands, tiling, /*backwards=*/true,
-              [&](int64_t tile, int64_t, const LoopInputs& inputs, std::byte*) {
+  forEachTile(operands, tiling,
+              [&](int64_t tile, const Tile&, const LoopInputs& inputs, std::byte*) {
                 gramOfTile(inputs, &tileRecords_[tile * size]);
               });
   for (int64_t segment = 0; segment < result.segments; ++segment) {
@@ -140,19 +143,26 @@ void CpuDevice::coefficients(const GramTable& table, const Weights& weights, dou
                              const Tally& tally) {
   for (int64_t segment = 0; segment < table.segments; ++segment) {
     double* row = rows + segment * table.inputs;
-    std::copy_n(weights.begin(), table.inputs, row);
-    solveSegment(table, segment, row, tally);
+    const auto solve = [&](int inputs) __attribute__((always_inline)) {
+      std::copy_n(weights.begin(), inputs, row);
+      solveSegment({table.records, table.segments, inputs}, segment, row, tally);
+    };
+    table.inputs == 2 ? solve(2) : solve(table.inputs);  // a constant unrolls the rule's loops
   }
 }
 
 void CpuDevice::combine(const Operands& operands, const Combination& combination) {
-  forEachTile(operands, cut(operands), /*backwards=*/false,
-              [&](int64_t, int64_t segment, const LoopInputs& inputs, std::byte* own) {
-                const double* weights = combination.segmentWeights != nullptr
-                                            ? combination.segmentWeights + segment * operands.count
-                                            : combination.weights.data();
-                loops_.combine(inputs, combination.op, weights, combination.scale, own);
-              });
+  const int64_t size = sizeOf(operands.dtype);
+  forEachTile(
+      operands, cut(operands),
+      [&](int64_t, const Tile& tile, const LoopInputs& inputs, std::byte* own) {
+        const double* weights = combination.segmentWeights != nullptr
+                                    ? combination.segmentWeights + tile.segment * operands.count
+                                    : combination.weights.data();
+        std::byte* echo =
+            combination.echo != nullptr ? combination.echo + tile.range.begin * size : nullptr;
+        loops_.combine(inputs, combination.op, weights, combination.scale, {own, echo});
+      });
 }
 
 }  // namespace adasum

@@ -9,7 +9,7 @@
 
 namespace adasum {
 
-inline constexpr int64_t kCpuTileSize = 16384;
+inline constexpr int64_t kCpuTileBytes = 128 << 10;
 
 // Runs `body` over pieces that cover [0, count), on as many threads as it likes.
 using ParallelFor = std::function<void(int64_t count, const std::function<void(Range)>& body)>;
@@ -19,6 +19,7 @@ class CpuDevice final : public Device {
   // Without `parallelFor`, everything runs on the calling thread.
   explicit CpuDevice(ParallelFor parallelFor = {}, const Loops& loops = *supportedLoops().front());
 
+  bool favoursBatches() const override { return true; }
   std::shared_ptr<std::byte> allocate(int64_t bytes) override;
   void copy(std::span<const Copy> copies) override;
   void gram(const Operands& operands, const GramTable& result) override;
@@ -30,8 +31,7 @@ class CpuDevice final : public Device {
  private:
   Tiling cut(const Operands& operands);
   template <class Body>
-  void forEachTile(const Operands& operands, const Tiling& tiling, bool backwards,
-                   const Body& body) const;
+  void forEachTile(const Operands& operands, const Tiling& tiling, const Body& body) const;
   void gramOfTile(const LoopInputs& inputs, double* record) const;
 
   ParallelFor parallelFor_;

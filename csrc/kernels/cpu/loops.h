@@ -15,13 +15,21 @@ struct LoopInputs {
   int64_t length;
 };
 
+// Each may be one of the inputs.
+struct LoopOutputs {
+  std::byte* result;
+  std::byte* echo = nullptr;  // if set, gets the result too
+};
+
 struct Loops {
   const char* name;
   // Writes the products of a Gram record, for 2 or more inputs.
   void (*gram)(const LoopInputs& inputs, double* products);
-  // See Combination. `result` may be one of the inputs.
+  // See Combination.
   void (*combine)(const LoopInputs& inputs, Op op, const double* weights, double scale,
-                  std::byte* result);
+                  const LoopOutputs& outputs);
+  // Faster than memcpy where one side is in main memory and the other in some core's cache.
+  void (*copy)(std::byte* to, const std::byte* from, int64_t bytes);
 };
 
 extern const Loops kPortableLoops;

@@ -1,5 +1,5 @@
-// Loads that widen to float64 and stores that round back, at the width the compiler's flags allow.
-// Only loops.cpp includes this; its names are local to each build of that file.
+// Loads that widen to float64, and the rounding back, at the width the compiler's flags allow.
+// Its names are local to each build of loops.cpp.
 #pragma once
 
 #include <cstring>
@@ -11,6 +11,9 @@
 #elif defined(__aarch64__)
 #include <arm_neon.h>
 #endif
+
+// For lambdas, as ADASUM_SHARED is for functions.
+#define ADASUM_INLINE __attribute__((always_inline))
 
 namespace adasum {
 namespace {
@@ -181,11 +184,11 @@ ADASUM_SHARED Floats loadFloats(const BFloat16* from) {
   return as<Floats>(extend(read<Shorts>(from)) << 16);
 }
 
-ADASUM_SHARED void storeFloats(float* to, Floats x) {
-  write(to, x);
+ADASUM_SHARED Floats roundTo(float /*type*/, Floats x) {
+  return x;
 }
-ADASUM_SHARED void storeFloats(Half* to, Floats x) {
-  write(to, toHalf(x));
+ADASUM_SHARED Shorts roundTo(Half /*type*/, Floats x) {
+  return toHalf(x);
 }
 // Adds what makes dropping the low 16 bits round to nearest even. A NaN stays one, as long as it
 // came from a narrower type or from arithmetic on such values.
@@ -193,8 +196,8 @@ ADASUM_SHARED Words roundedForBFloat16(Floats x) {
   const auto bits = as<Words>(x);
   return bits + 0x7fff + (bits >> 16 & 1);
 }
-ADASUM_SHARED void storeFloats(BFloat16* to, Floats x) {
-  write(to, truncate(roundedForBFloat16(x) >> 16));
+ADASUM_SHARED Shorts roundTo(BFloat16 /*type*/, Floats x) {
+  return truncate(roundedForBFloat16(x) >> 16);
 }
 
 template <class T>
@@ -216,19 +219,10 @@ ADASUM_SHARED Wide load(const BFloat16* from) {
 }
 #endif
 
-template <class T>
-ADASUM_SHARED void store(T* to, Wide x) {
-  storeFloats(to, narrow(x));
-}
-ADASUM_SHARED void store(double* to, Wide x) {
-  write(to, x.low);
-  write(to + kWidth / 2, x.high);
-}
-
 // The processor's own prefetcher starts afresh on every page.
 ADASUM_SHARED void prefetchAhead(const void* at) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr): the address may lie beyond the array
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(at) + 1024));
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(at) + 512));
 }
 
 }  // namespace

@@ -14,6 +14,7 @@ namespace adasum::test {
 // Counts the multiplications of the two passes.
 class CountingDevice final : public Device {
  public:
+  bool favoursBatches() const override { return cpu_.favoursBatches(); }
   std::shared_ptr<std::byte> allocate(int64_t bytes) override { return cpu_.allocate(bytes); }
   void copy(std::span<const Copy> copies) override { cpu_.copy(copies); }
   void gram(const Operands& operands, const GramTable& result) override {

@@ -13,6 +13,7 @@ def median_seconds(
     warmup: int,
     repeats: int = 1,
     prepare: Callable[[], object] = lambda: None,
+    barrier: Callable[[], object] = dist.barrier,
 ) -> dict[str, float]:
     """A sample is `repeats` calls back to back, on the slowest rank; the result is for one call."""
     samples = torch.zeros(len(calls), warmup + rounds, dtype=torch.float64)
@@ -23,7 +24,7 @@ def median_seconds(
             prepare()
             _settle()
             if dist.is_initialized():
-                dist.barrier()
+                barrier()
             begin = time.perf_counter()
             for _ in range(repeats):
                 call()
