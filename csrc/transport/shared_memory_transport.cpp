@@ -15,15 +15,17 @@ constexpr int64_t kStride = 64 << 10;
 
 }  // namespace
 
-// In a pipe, a message is its length and then its bytes.
+// In a pipe, a message is its length and then its bytes. Each starts a cache line, because memcpy
+// is far slower between addresses that are aligned differently.
 struct SharedMemoryTransport::Transfer {
   Message message;
   int seat;
   bool outgoing;
   int64_t length = message.bytes;
-  int64_t done = -int64_t{sizeof(length)};
+  bool announced = false;
+  int64_t done = 0;
 
-  bool finished() const { return done > 0 && done == length; }
+  bool finished() const { return done == length; }
 };
 
 SharedMemoryTransport::SharedMemoryTransport(std::shared_ptr<SharedSegment> segment,
@@ -97,22 +99,23 @@ bool SharedMemoryTransport::advance(Transfer& transfer) {
   const int64_t end = begin + std::min(room(transfer), kStride);
 
   int64_t at = begin;
-  while (at < end && !transfer.finished()) {
-    const bool header = transfer.done < 0;
-    std::byte* own =
-        (header ? reinterpret_cast<std::byte*>(&transfer.length + 1) : transfer.message.data) +
-        transfer.done;
+  const auto move = [&](void* own, int64_t most) {
     const int64_t offset = at % segment_->pipeBytes();
-    std::byte* shared = segment_->pipeData(from, to) + offset;
-    const int64_t bytes = std::min(
-        {end - at, segment_->pipeBytes() - offset, (header ? 0 : transfer.length) - transfer.done});
+    void* shared = segment_->pipeData(from, to) + offset;
+    const int64_t bytes = std::min({most, end - at, segment_->pipeBytes() - offset});
     std::memcpy(transfer.outgoing ? shared : own, transfer.outgoing ? own : shared, bytes);
-    at += bytes;
-    transfer.done += bytes;
-    if (transfer.done == 0 && transfer.length > transfer.message.bytes) {
+    at += (bytes + kLine - 1) / kLine * kLine;
+    return bytes;
+  };
+  if (at < end && !std::exchange(transfer.announced, true)) {
+    move(&transfer.length, sizeof(transfer.length));
+    if (transfer.length > transfer.message.bytes) {
       throw std::runtime_error("a message from rank " + std::to_string(transfer.message.peer) +
                                " is longer than expected");
     }
+  }
+  while (at < end && !transfer.finished()) {
+    transfer.done += move(transfer.message.data + transfer.done, transfer.length - transfer.done);
   }
   if (at > begin) {
     counter = at;

@@ -19,8 +19,6 @@ using namespace std::chrono_literals;
 // core, after which the two take turns on it.
 constexpr auto kSpin = 1ms;
 constexpr timespec kNap{.tv_sec = 0, .tv_nsec = 50'000'000};
-constexpr int64_t kLine = 64;
-
 // The kernel drops a process's locks when it dies, and forked children do not inherit them.
 struct flock lockOn(int seat) {
   return {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = seat, .l_len = 1, .l_pid = 0};

@@ -9,11 +9,13 @@
 
 namespace adasum {
 
+inline constexpr int64_t kLine = 64;  // of the cache
+
 // A byte stream from one seat to another. Each counter only grows, and has one writer.
 struct Pipe {
-  alignas(64) std::atomic<int64_t> written;
+  alignas(kLine) std::atomic<int64_t> written;
   std::atomic<int64_t> meetings;  // with the reader, that the writer has come to
-  alignas(64) std::atomic<int64_t> read;
+  alignas(kLine) std::atomic<int64_t> read;
 };
 
 class SharedSegment {
@@ -28,7 +30,7 @@ class SharedSegment {
   int seat() const { return seat_; }
   int seats() const { return seats_; }
 
-  int64_t pipeBytes() const { return pipeBytes_; }
+  int64_t pipeBytes() const { return pipeBytes_; }  // whole lines
   Pipe& pipe(int from, int to) const;
   std::byte* pipeData(int from, int to) const;
 

@@ -19,7 +19,7 @@ ADASUM_SHARED void produce(const LoopInputs& inputs, int count, const LoopOutput
   }
   T* const result = reinterpret_cast<T*>(outputs.result);
   T* const echo = outputs.echo != nullptr ? reinterpret_cast<T*>(outputs.echo) : result;
-  for (int64_t at = 0, end = groups.whole; at < end; at += kLanes) {
+  const auto step = [&](int64_t at) ADASUM_INLINE {
     for (int i = 0; i < count; ++i) {
       prefetchAhead(data[i] + at);
     }
@@ -27,6 +27,13 @@ ADASUM_SHARED void produce(const LoopInputs& inputs, int count, const LoopOutput
       write(result + at + lane, vector);
       write(echo + at + lane, vector);
     });
+  };
+  if constexpr (kMost == 2 && sizeof(T) > 2) {
+    walkInHalves<kLanes>(groups.whole, step);
+  } else {  // enough streams already, or arithmetic that is slower than the memory
+    for (int64_t at = 0, end = groups.whole; at < end; at += kLanes) {
+      step(at);
+    }
   }
   if (groups.rest > 0) {
     T last[kLanes];
