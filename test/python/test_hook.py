@@ -96,6 +96,28 @@ def test_two_layers_in_one_bucket_are_not_flattened(rank):
     assert [p.grad.tolist() for p in ddp.parameters()] == [[1, 1], [1, 0]]
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("as_view", [False, True])
+def test_each_complex_parameter_is_one_whole_layer(rank, size, as_view):
+    def draw(seed):
+        generator = torch.Generator().manual_seed(seed)
+        return [torch.randn(n, dtype=torch.complex64, generator=generator) + 1 for n in (3, 5, 4)]
+
+    class Complex(nn.ParameterList):
+        def forward(self, gradients):
+            return sum(torch.vdot(g, p).real for g, p in zip(gradients, self, strict=True))
+
+        __call__ = nn.Module.__call__
+
+    ddp = DistributedDataParallel(Complex(draw(9)), gradient_as_bucket_view=as_view)
+    ddp.register_comm_hook(None, adasum_hook)
+    for _ in range(2):
+        ddp.zero_grad()
+        ddp(draw(rank)).backward()
+        for parameter, *each in zip(ddp.parameters(), *map(draw, range(size)), strict=True):
+            assert_adasum(torch.view_as_real(parameter.grad), list(map(torch.view_as_real, each)))
+
+
 @pytest.mark.ranks(3)
 def test_a_layer_that_only_rank_0_uses_arrives_unchanged(size):
     ddp = wrap(find_unused_parameters=True, bucket_cap_mb=0.4)

@@ -74,6 +74,14 @@ def _channel_of(state: HookState | dist.ProcessGroup | None) -> Channel:
     return state._channel
 
 
+def _layers_of(bucket: dist.GradBucket) -> list[torch.Tensor]:
+    buffer, parameters = bucket.buffer(), bucket.parameters()
+    if parameters[0].is_complex() and not buffer.is_complex():
+        # DDP keeps them as pairs of reals, of which gradients() would cover only the first half.
+        return list(buffer.split([2 * each.numel() for each in parameters]))
+    return bucket.gradients()
+
+
 def adasum_hook(
     state: HookState | dist.ProcessGroup | None, bucket: dist.GradBucket
 ) -> torch.futures.Future[torch.Tensor]:
@@ -89,7 +97,9 @@ def adasum_hook(
         result = rows.to_sparse()
         return reduction.work.get_future().then(lambda _: result)
 
-    reduction = channel.start(bucket.parameters(), bucket.gradients())
+    reduction = channel.start(bucket.parameters(), _layers_of(bucket))
+    if bucket.is_last() and buffer.is_cuda:
+        reduction.work.wait()  # only wait() heeds blocking_wait; the future is complete at once
 
     def whole_bucket(done: torch.futures.Future[list[torch.Tensor]]) -> torch.Tensor:
         done.value()  # raises if the reduction failed
