@@ -31,6 +31,8 @@ class Backend final : public c10d::Backend {
   ~Backend() override;
 
   WorkPtr groupedAllReduce(Tensors tensors, GroupedOptions options);
+  // For a grouped call that did not get that far.
+  void countRefusal() { ++skipped_; }
 
 #include "backend/calls.inc"
   WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override;
@@ -85,7 +87,7 @@ class Backend final : public c10d::Backend {
   // Makes the order of sequence numbers the order in which calls reach Gloo, NCCL and the Reducer.
   std::mutex issuing_;
   std::optional<std::vector<WorkPtr>> batch_;
-  int64_t skipped_ = 0;  // see Request
+  std::atomic<int64_t> skipped_ = 0;  // see Request
   std::atomic<bool> closed_ = false;
 
   Split split_;

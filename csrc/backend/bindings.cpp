@@ -54,9 +54,21 @@ py::object exceptionOf(const c10d::Work& work) {
   return py::error_already_set().value();
 }
 
-Tensors tensorsIn(const py::list& items) {
+template <class T>
+T argument(py::handle value, const char* requirement) {
+  try {
+    return value.cast<T>();
+  } catch (const std::runtime_error&) {
+    C10_THROW_ERROR(TypeError,
+                    c10::str("adasum: ", requirement, ", not ", std::string(py::repr(value))));
+  }
+}
+
+Tensors tensorsIn(py::handle items) {
+  TORCH_CHECK_TYPE(!THPVariable_Check(items.ptr()),
+                   "adasum: grouped_all_reduce takes a list of tensors; pass [tensor]");
   Tensors tensors;
-  tensors.reserve(items.size());
+  tensors.reserve(py::len_hint(items));
   for (const py::handle item : items) {
     TORCH_CHECK_TYPE(THPVariable_Check(item.ptr()), "adasum: item ", tensors.size(), " is ",
                      py::type::handle_of(item).attr("__name__").cast<std::string>(),
@@ -64,6 +76,24 @@ Tensors tensorsIn(const py::list& items) {
     tensors.push_back(THPVariable_Unpack(item.ptr()));
   }
   return tensors;
+}
+
+// Converts the arguments itself, so that the backend hears of every call that is refused.
+WorkPtr groupedAllReduce(Backend& backend, py::handle items, py::handle op, py::handle prescale,
+                         py::handle postscale, std::optional<at::Tensor> norms, bool awaited) {
+  Tensors tensors;
+  GroupedOptions options{.norms = std::move(norms), .awaited = awaited};
+  try {
+    tensors = tensorsIn(items);
+    options.op = argument<c10d::ReduceOp>(op, "op must be torch_adasum.ADASUM or a dist.ReduceOp");
+    options.prescale = argument<double>(prescale, "prescale_factor must be a number");
+    options.postscale = argument<double>(postscale, "postscale_factor must be a number");
+  } catch (...) {
+    backend.countRefusal();
+    throw;
+  }
+  const py::gil_scoped_release released;
+  return backend.groupedAllReduce(std::move(tensors), std::move(options));
 }
 
 template <class T>
@@ -110,18 +140,8 @@ void bindBackend(py::module_& module) {
            }),
            py::kw_only(), "store"_a, "timeout"_a, "algorithm"_a, "node_of_rank"_a,
            "blocking_wait"_a, "watchdog"_a, "native"_a, "transport"_a, "make_nccl"_a, "split"_a)
-      .def(
-          "grouped_all_reduce",
-          [](Backend& self, const py::list& items, const c10d::ReduceOp& op, double prescale,
-             double postscale, std::optional<at::Tensor> norms, bool awaited) {
-            Tensors tensors = tensorsIn(items);
-            const py::gil_scoped_release released;
-            return self.groupedAllReduce(
-                std::move(tensors),
-                {op, prescale, postscale, std::move(norms), c10d::kUnsetTimeout, awaited});
-          },
-          "tensors"_a, "op"_a, "prescale"_a = 1.0, "postscale"_a = 1.0, "norms"_a = py::none(),
-          "awaited"_a = false)
+      .def("grouped_all_reduce", &groupedAllReduce, "tensors"_a, "op"_a, "prescale"_a = 1.0,
+           "postscale"_a = 1.0, "norms"_a = py::none(), "awaited"_a = false)
       // Torch calls this on ranks outside a new group. Subgroups connect by themselves.
       .def("perform_nocolor_split", [](Backend&, const py::object&) {})
       .def("scratch_bytes", &Backend::scratchBytes, WithoutGil())

@@ -62,6 +62,14 @@ Reducer::Reducer(std::shared_ptr<Ledger> ledger, std::shared_ptr<Transport> tran
 
 Reducer::~Reducer() = default;
 
+int64_t Reducer::scratchBytes() const {
+  int64_t bytes = host_.scratchBytes();
+  for (const auto& [device, lane] : lanes_) {
+    bytes += lane->context.scratchBytes();
+  }
+  return bytes;
+}
+
 WorkPtr Reducer::submit(const Call& call, Request request, std::chrono::milliseconds timeout,
                         const BackendPtr& nccl, bool awaited) {
   if (call.device.is_cpu()) {

@@ -28,7 +28,7 @@ class Reducer {
 
   void join() { progress_.join(); }
   // Not while calls are in flight.
-  int64_t scratchBytes() const { return host_.scratchBytes(); }
+  int64_t scratchBytes() const;
 
  private:
   struct Lane;

@@ -71,9 +71,6 @@ bool isFlat(const at::Tensor& tensor) {
   return tensor.is_contiguous() && !tensor.is_neg() && !tensor.is_conj();
 }
 
-// Goes up when the messages or the order of sums change, so that unlike builds disagree at once.
-constexpr uint64_t kProtocol = 1;
-
 // The words of a signature: these, then each tensor's dtype, rank and sizes.
 enum Word : uint8_t {
   kSequence,
@@ -167,9 +164,8 @@ Signature Request::signature(uint64_t sequence) const {
       words.push_back(size);
     }
   }
-  const uint64_t hash =
-      kProtocol + std::hash<std::string_view>()({reinterpret_cast<const char*>(words.data()),
-                                                 words.size() * sizeof(int64_t)});
+  const uint64_t hash = std::hash<std::string_view>()(
+      {reinterpret_cast<const char*>(words.data()), words.size() * sizeof(int64_t)});
   return {hash, [words = std::move(words)] { return describe(words); }};
 }
 

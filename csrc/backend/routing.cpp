@@ -120,6 +120,7 @@ WorkPtr Backend::delegateMessage(const Call& call, const Tensors& tensors, int t
 
 WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
   if (options.reduceOp.op_ == kAdasumOp) {
+    skipped_ += tensors.size() == 1 ? 0 : 1;
     TORCH_CHECK_VALUE(tensors.size() == 1, "adasum: all_reduce takes one tensor; for several, use ",
                       "torch_adasum.grouped_all_reduce");
     return groupedAllReduce(

@@ -85,7 +85,7 @@ void Watchdog::policeStream(Operation& operation) {
   const auto now = Clock::now();
   std::string cause;
   if (now - operation.started() > ledger_->timeout()) {
-    cause = c10::str("timed out after ", ledger_->timeout().count(), " ms");
+    cause = timedOutAfter(ledger_->timeout());
   } else if (now - std::max(operation.started(), probed_) > kProbePeriod) {
     probed_ = now;
     // A peer that has finished the call may leave while our side of it takes a moment more.

@@ -93,7 +93,7 @@ void Work::blockThread() {
   // as on Gloo, its time runs from the wait.
   if ((operation_->onStream() || !operation_->call().collective()) &&
       !operation_->blockThread(Clock::now() + ledger_->timeout())) {
-    ledger_->fail(*operation_, c10::str("timed out after ", ledger_->timeout().count(), " ms"));
+    ledger_->fail(*operation_, timedOutAfter(ledger_->timeout()));
   }
   operation_->blockThread();
 }

@@ -34,7 +34,9 @@ void reduceInBatches(Context& context, const Plan& plan, const Payload& payload,
 }  // namespace
 
 Schedule::Schedule(Algorithm algorithm, int rank, const std::vector<int>& nodeOfRank)
-    : algorithm_(algorithm),
+    // On two ranks the ring is the tree, whose schedule shares out the arithmetic.
+    : algorithm_(algorithm == Algorithm::Ring && nodeOfRank.size() == 2 ? Algorithm::Tree
+                                                                        : algorithm),
       size_(static_cast<int>(nodeOfRank.size())),
       elementwise_(planTree(rank, size_, kMaxInputs)),
       adasum_(planAdasum(algorithm, rank, nodeOfRank, kMaxInputs)),

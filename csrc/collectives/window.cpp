@@ -8,8 +8,8 @@
 #include <algorithm>
 
 #include "collectives/combine.h"
-#include "kernels/cpu/cpu_device.h"
 #include "kernels/gram.h"
+#include "kernels/tiling.h"
 
 namespace adasum {
 namespace {

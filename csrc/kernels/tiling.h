@@ -8,6 +8,8 @@
 
 namespace adasum {
 
+inline constexpr int64_t kCpuTileBytes = 128 << 10;
+
 struct TiledSegment {
   Segment segment;
   int64_t firstTile;

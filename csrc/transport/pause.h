@@ -2,11 +2,16 @@
 
 #include <algorithm>
 #include <chrono>
+#include <string>
 #include <thread>
 
 namespace adasum {
 
 using Clock = std::chrono::steady_clock;
+
+inline std::string timedOutAfter(std::chrono::milliseconds timeout) {
+  return "timed out after " + std::to_string(timeout.count()) + " ms";
+}
 
 // Between polls of something that cannot wake a thread, such as a CUDA event or an MPI request. The
 // pause grows with the time already spent, which bounds both the lateness and the CPU used.

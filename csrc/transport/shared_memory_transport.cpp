@@ -161,9 +161,7 @@ void SharedMemoryTransport::await(const std::function<bool()>& ready,
       if ((gone || waited > patience().timeout) && lagging(seat) && !ready()) {
         const std::string who = "rank " + std::to_string(neighbours_[seat]);
         throw std::runtime_error(gone ? who + " has died or disconnected"
-                                      : "timed out after " +
-                                            std::to_string(patience().timeout.count()) +
-                                            " ms waiting for " + who);
+                                      : timedOutAfter(patience().timeout) + " waiting for " + who);
       }
     }
   });

@@ -174,11 +174,24 @@ def test_calls_made_in_different_orders_are_not_paired(rank):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("skipped", [0, 1], ids=["empty", "refused"])
+@pytest.mark.parametrize("skipped", ["empty", "dtype", "item", "no list", "op", "factor"])
 def test_a_call_that_one_rank_skipped_is_not_paired_with_its_next(rank, skipped):
+    tensor = torch.ones(2)
+    arguments = {
+        "empty": ([], ADASUM),
+        "dtype": ([tensor.long()], ADASUM),
+        "item": ([None], ADASUM),
+        "no list": (tensor, ADASUM),
+        "op": ([tensor], None),
+        "factor": ([tensor], ADASUM, None, False, "2"),
+    }
     if rank == 0:
-        with contextlib.suppress(TypeError):
-            grouped_all_reduce([torch.ones(2, dtype=torch.int64)] * skipped, ADASUM)
+        with (
+            pytest.raises(TypeError, match="adasum: ")
+            if skipped != "empty"
+            else contextlib.nullcontext()
+        ):
+            grouped_all_reduce(*arguments[skipped])
     with pytest.raises(dist.DistBackendError, match="refused or empty: 0 on rank 1; 1 on rank 0"):
         grouped_all_reduce([torch.ones(2)], ADASUM)
 

@@ -104,3 +104,12 @@ def test_nodes_are_found_by_host_and_need_not_be_consecutive(rank, size):
     dist.all_reduce(tensor, op=ADASUM, group=group)
     means = [(inputs[0] + inputs[2]) / 2, (inputs[1] + inputs[3]) / 2, inputs[4]]
     reference.assert_adasum(tensor, means)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.transports("shared")
+def test_releases_that_cannot_work_together_say_so(rank):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("torch_adasum._group._PROTOCOL", rank)
+        with pytest.raises(ValueError, match="same protocol version"):
+            dist.new_group()

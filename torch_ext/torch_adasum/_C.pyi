@@ -1,4 +1,4 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from enum import Enum
 
@@ -37,7 +37,7 @@ class Backend(_Backend):
     ) -> None: ...
     def grouped_all_reduce(
         self,
-        tensors: Sequence[torch.Tensor],
+        tensors: Iterable[torch.Tensor],
         op: dist.ReduceOp | dist.ReduceOp.RedOpType,
         prescale: float = 1.0,
         postscale: float = 1.0,

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from torch_adasum._collectives import ReduceOp
+from torch_adasum._collectives import ReduceOp, reduce_now
 from torch_adasum._compression import Compressed, check_compression, is_narrower
 from torch_adasum._group import backend_of
 from torch_adasum._insight import Insight
@@ -66,7 +66,7 @@ class Channel:
     def count(self, numbers: list[int]) -> list[int]:
         """Adds up each number over the ranks, on the CPU, so that no GPU is waited for."""
         totals = torch.tensor(numbers, dtype=torch.int32, device="cpu")
-        self.backend.grouped_all_reduce([totals], dist.ReduceOp.SUM).wait()
+        reduce_now(self.backend, totals, dist.ReduceOp.SUM)
         return totals.tolist()
 
     def postscale(self, contributors: int) -> float:

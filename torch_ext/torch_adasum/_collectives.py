@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from torch_adasum._group import backend_of
+from torch_adasum._native import C
 
 ReduceOp = dist.ReduceOp | dist.ReduceOp.RedOpType
 
@@ -70,15 +71,16 @@ def grouped_all_reduce(
     if dist.distributed_c10d._rank_not_in_group(group):
         dist.distributed_c10d._warn_not_in_group("grouped_all_reduce")
         return None
-    if isinstance(tensors, torch.Tensor):
-        raise TypeError("adasum: grouped_all_reduce takes a list of tensors; pass [tensor]")
-    if not issubclass(type(op), ReduceOp):  # torch has redefined isinstance for this class
-        raise TypeError(f"adasum: op must be torch_adasum.ADASUM or a dist.ReduceOp, not {op!r}")
-
     work = backend_of(group).grouped_all_reduce(
-        list(tensors), op, prescale_factor, postscale_factor, None, not async_op
+        tensors, op, prescale_factor, postscale_factor, None, not async_op
     )
     if async_op:
         return work
     work.wait()
     return None
+
+
+def reduce_now(
+    backend: C.Backend, tensor: torch.Tensor, op: ReduceOp, postscale: float = 1.0
+) -> None:
+    backend.grouped_all_reduce([tensor], op, postscale=postscale, awaited=True).wait()

@@ -3,6 +3,7 @@
 import torch
 import torch.distributed as dist
 
+from torch_adasum._collectives import reduce_now
 from torch_adasum._native import C
 
 _CHOICES = (None, torch.float16, torch.bfloat16)
@@ -55,7 +56,7 @@ def _agree_on_scales(backend: C.Backend, layers: list[torch.Tensor]) -> torch.Te
     Adasum exceeds the sum of the inputs' norms, whereas Adasum can exceed their largest elements.
     """
     bounds = torch.stack([torch.linalg.vector_norm(each, dtype=torch.float64) for each in layers])
-    backend.grouped_all_reduce([bounds], dist.ReduceOp.SUM).wait()
+    reduce_now(backend, bounds, dist.ReduceOp.SUM)
     exponents = _TOP_EXPONENT - bounds.nan_to_num(0, 0).frexp().exponent
     dtype = layers[0].dtype
     return exponents.to(dtype).exp2().clamp(max=1 / torch.finfo(dtype).tiny)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from torch_adasum._channel import Channel, Tensors
+from torch_adasum._collectives import reduce_now
 from torch_adasum._grouping import Grouping
 from torch_adasum._sparse import TouchedRows
 
@@ -44,7 +45,7 @@ def reduce_gradients(
         total = torch.zeros((), dtype=torch.float64, device=parameters[0].device)
         if has_loss:
             total.fill_(loss.reshape(()) if isinstance(loss, torch.Tensor) else loss)
-        channel.backend.grouped_all_reduce([total], channel.op, 1, channel.postscale(losses)).wait()
+        reduce_now(channel.backend, total, channel.op, channel.postscale(losses))
         if has_loss:
             loss = total.to(loss).view_as(loss) if isinstance(loss, torch.Tensor) else total.item()
     return True, loss

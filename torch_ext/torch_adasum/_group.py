@@ -18,7 +18,9 @@ from torch_adasum import _gloo, _mpi_job, _rendezvous
 from torch_adasum._native import C
 from torch_adasum._options import Options, resolve
 
-_SHARED_SETTINGS = ["algorithm", "transport", "shared_memory", "ranks_per_node"]
+# Goes up when the messages, the shared segment or the order of sums change.
+_PROTOCOL = 2
+_SHARED_SETTINGS = ["protocol version", "algorithm", "transport", "shared_memory", "ranks_per_node"]
 _PATIENCE_AT_EXIT = timedelta(seconds=3)
 
 
@@ -72,7 +74,11 @@ def _build(recipe: Recipe) -> C.Backend:
         raise ValueError(
             "adasum: transport is 'nccl', but this process has no GPU or its torch has no NCCL"
         )
-    card = {**dataclasses.asdict(options), "host": socket.gethostname()}
+    card = {
+        **dataclasses.asdict(options),
+        "host": socket.gethostname(),
+        "protocol version": _PROTOCOL,
+    }
     if options.transport == "mpi":
         card["mpi_rank"] = _mpi_job.rank()
     store, cards = _rendezvous.meet(recipe.store, recipe.rank, size, recipe.timeout, card)

@@ -29,8 +29,8 @@ class LocalSteps:
     def remember(self, parameters: Tensors) -> None:
         """Call this before they move.
 
-        Copying them now, and not after the last reduction, keeps what the user has done to them
-        in between, such as loading or clamping weights.
+        Copying them now, and not at the last reduction, keeps what the user has done to them
+        before the first local step, such as loading or clamping weights.
         """
         if fresh := [each for each in parameters if each not in self.agreed]:
             copies = [self._memory_for(each) for each in fresh]

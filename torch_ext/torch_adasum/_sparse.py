@@ -3,6 +3,7 @@
 import torch
 import torch.distributed as dist
 
+from torch_adasum._collectives import reduce_now
 from torch_adasum._native import C
 
 
@@ -18,7 +19,7 @@ class TouchedRows:
         own = tuple(gradient.indices())
         touched = torch.zeros(self._shape[: len(own)], dtype=torch.uint8, device=gradient.device)
         touched[own] = 1
-        backend.grouped_all_reduce([touched], dist.ReduceOp.MAX).wait()
+        reduce_now(backend, touched, dist.ReduceOp.MAX)
         self._indices = touched.nonzero().T
 
         values = gradient.values()

@@ -9,8 +9,6 @@
 
 namespace adasum {
 
-inline constexpr int64_t kCpuTileBytes = 128 << 10;
-
 // Runs `body` over pieces that cover [0, count), on as many threads as it likes.
 using ParallelFor = std::function<void(int64_t count, const std::function<void(Range)>& body)>;
 

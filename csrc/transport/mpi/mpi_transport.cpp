@@ -1,7 +1,6 @@
 #include "transport/mpi/mpi_transport.h"
 
 #include <stdexcept>
-#include <string>
 
 #include "transport/pause.h"
 
@@ -47,8 +46,7 @@ void MpiTransport::await(Requests& requests) const {
       throw std::runtime_error("this rank has disconnected");
     }
     if (waited > patience().timeout) {
-      throw std::runtime_error("timed out after " + std::to_string(patience().timeout.count()) +
-                               " ms");
+      throw std::runtime_error(timedOutAfter(patience().timeout));
     }
     patience().allowInterrupt(waited);
     pause(waited);

@@ -73,7 +73,7 @@ bool Poller::poll(const Entry& entry) {
       }
       if (std::chrono::floor<std::chrono::milliseconds>(Clock::now() - entry.started) >
           work.timeout) {
-        throw std::runtime_error(c10::str("timed out after ", work.timeout.count(), " ms"));
+        throw std::runtime_error(timedOutAfter(work.timeout));
       }
       return false;
     }
