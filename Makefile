@@ -52,10 +52,9 @@ convergence: $(VENV)/.package $(VENV)/.plots
 conformance: $(VENV)/.package $(VENV)/.test
 	tools/on-loopback python test/conformance.py
 
-# Offline, with the torch, pytest and hypothesis that $(PYTHON) already has.
+# Offline, with the packages that $(PYTHON) already has, unless there is a .venv.
 test-gpu: export PYTHONPATH := $(abspath build/gpu/site)
-test-gpu: PATH := $(subst $(abspath $(VENV))/bin:,,$(PATH))
-test-gpu:
+test-gpu: $(if $(wildcard $(VENV)),$(VENV)/.test)
 	$(PYTHON) -m pip install --quiet --no-index --no-build-isolation --no-deps --upgrade --target build/gpu/site .
 	$(PYTHON) -m torch_adasum
 	$(PYTHON) -m pytest -q test/python/test_cuda.py test/python/test_training_cuda.py
@@ -82,7 +81,7 @@ test-versions: packages
 	PYTHON=$(PYTHON) test/versions.sh
 
 test-install:
-	PYTHON=$(PYTHON) test/install.sh
+	PYTHON=$(PYTHON) TORCH='$(TORCH)' test/install.sh
 
 packages:
 	@tools/need-packages g++ catch2 ccache iproute2 libopenmpi-dev openmpi-bin

@@ -25,7 +25,7 @@ def median_seconds(size, layers):
     tensors = [each for each in bucket.split(cut(len(own), layers)) if len(each)]
     repeats = max(1, min(32, (2 << 20) // size))
     samples = []
-    for _ in range(17):
+    for _ in range(43):
         bucket.copy_(own)
         hvd.barrier()
         begin = time.perf_counter()

@@ -66,7 +66,7 @@ def main():
         "--types", nargs="+", choices=_arguments.DTYPES, default=["float32", "bfloat16"]
     )
     parser.add_argument("--layers", nargs="+", default=["1", "resnet50"])
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=41)
     parser.add_argument("--json", type=Path)
     arguments = parser.parse_args()
 

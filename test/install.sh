@@ -9,7 +9,7 @@ cd "$work"
 git clone --quiet "$checkout" source
 "${PYTHON:-python3}" -m venv venv
 PATH=$work/venv/bin:$PATH
-pip install --quiet "${CPU_TORCH:-torch==2.13.0+cpu}" build
+pip install --quiet "${TORCH:-torch}" build
 torch=$(pip freeze | grep '^torch==')
 python -m build --sdist --outdir dist source >/dev/null
 pip wheel --quiet --no-deps --wheel-dir dist ./source

@@ -7,7 +7,7 @@ for sanitizer in ${1:-address,undefined thread}; do
   build=build/${sanitizer%,*}
   cmake -S . -B "$build" -G Ninja --log-level=WARNING -DADASUM_TESTS=ON -DADASUM_TORCH_DIR="$torch" \
     -DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=$sanitizer -fno-sanitize-recover=all"
-  cmake --build "$build" --target core_tests stream_tests
+  cmake --build "$build" --parallel "$(nproc)" --target core_tests stream_tests
   # TSan cannot follow the fibers that stand in for CUDA's threads. The [race] test races on purpose.
   [ "$sanitizer" = thread ] && skip='~[kernels]~[report]' || skip=
   # TSan needs a predictable address space, and cannot see the barriers of torch's OpenMP.

@@ -1,12 +1,18 @@
-# Debian ships Catch2 2, which is one header.
-find_path(CATCH2_INCLUDE catch2/catch.hpp REQUIRED NO_CMAKE_FIND_ROOT_PATH)
-file(COPY ${CATCH2_INCLUDE}/catch2 DESTINATION ${CMAKE_CURRENT_BINARY_DIR}/include)
-include_directories(SYSTEM ${CMAKE_CURRENT_BINARY_DIR}/include)
 include_directories(.)
 add_compile_options(-O1)
 
-add_library(test_main OBJECT support/main.cpp)
-target_compile_options(test_main PRIVATE -O0)
+find_path(CATCH2_INCLUDE catch2/catch.hpp NO_CMAKE_FIND_ROOT_PATH)
+if(CATCH2_INCLUDE)
+  # A copy, so that a cross-compiler sees none of the host's other headers.
+  file(COPY ${CATCH2_INCLUDE}/catch2 DESTINATION ${CMAKE_CURRENT_BINARY_DIR}/include)
+  include_directories(SYSTEM ${CMAKE_CURRENT_BINARY_DIR}/include)
+  add_library(test_main OBJECT support/main.cpp)
+  target_compile_options(test_main PRIVATE -O0)
+else()
+  find_package(Catch2 3 REQUIRED)
+  add_compile_definitions(ADASUM_CATCH3)
+  add_library(test_main ALIAS Catch2::Catch2WithMain)
+endif()
 
 add_executable(core_tests
   agreement_test.cpp kernels_test.cpp scale_test.cpp schedule_test.cpp shared_memory_test.cpp)

@@ -1,10 +1,10 @@
 // Every test here runs on each instruction set of this processor, and on the CUDA kernels.
-#include <catch2/catch.hpp>
 #include <thread>
 
 #include "cuda_on_host/device.h"
 #include "kernels/cpu/cpu_device.h"
 #include "kernels/gram.h"
+#include "support/catch.h"
 #include "support/numbers.h"
 
 namespace adasum::test {

@@ -6,13 +6,12 @@
 #include "support/thread_backends.h"
 
 #undef CHECK  // c10's logging has one too
-#include <catch2/catch.hpp>
+#include "support/catch.h"
 
 namespace adasum::test {
 namespace {
 
 using namespace std::chrono_literals;
-using Catch::Contains;
 
 c10d::ReduceOp adasumOp() {
   return {kAdasumOp};

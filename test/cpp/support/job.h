@@ -1,11 +1,11 @@
 // One allreduce over threads, with what it cost and what it should have given.
 #pragma once
 
-#include <catch2/catch.hpp>
 #include <numeric>
 
 #include "collectives/schedule.h"
 #include "kernels/cpu/cpu_device.h"
+#include "support/catch.h"
 #include "support/numbers.h"
 #include "support/thread_network.h"
 
