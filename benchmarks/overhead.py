@@ -1,6 +1,5 @@
 """What the standard calls cost through this backend, beside stock Gloo. Start it with torchrun."""
 
-import time
 import warnings
 from functools import partial
 
@@ -50,11 +49,6 @@ def main():
     coalesced = partial(dist.all_reduce_coalesced, tensors, group=groups["gloo"])
     report("grouped 200 x 4K", {"200 calls": one_by_one, "grouped": grouped}, 10)
     report("grouped 200 x 4K", {"gloo coalesced": coalesced, "grouped": grouped}, 200)
-
-    before = time.process_time()
-    time.sleep(5)
-    if dist.get_rank() == 0:
-        print(f"idle: {(time.process_time() - before) / 5:.2%} of a core, with two stock groups")
     dist.destroy_process_group()
 
 

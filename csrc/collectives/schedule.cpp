@@ -83,7 +83,8 @@ void Schedule::reduce(Context& context, const Payload& payload, const Reduction&
     reduceOnRing(context, payload, reduction);
   } else if (goesWhole(payload, reduction)) {
     reduceWhole(context, plan[0], payload, reduction, gatherWhole(context, payload));
-  } else if (inOneStage(plan) && reduction.op == Op::Adasum && context.device.favoursBatches()) {
+  } else if (inOneStage(plan) && reduction.op == Op::Adasum && context.device.favoursBatches() &&
+             payload.bytes(payload.size()) >= 2 * kBatchBytes) {
     reduceInBatches(context, plan, payload, reduction);
   } else {
     reduceBySlices(context, plan, payload, reduction);

@@ -35,9 +35,13 @@ struct Tiling {
       const int64_t middle = (low + high) / 2;
       (table[middle].firstTile <= tile ? low : high) = middle;
     }
-    const Range whole = table[low].segment.range;
-    const int64_t begin = (whole.begin / tileSize + tile - table[low].firstTile) * tileSize;
-    return {low, whole & Range{begin, begin + tileSize}};
+    return tileOf(low, tile);
+  }
+
+  ADASUM_SHARED Tile tileOf(int64_t segment, int64_t tile) const {
+    const Range whole = table[segment].segment.range;
+    const int64_t begin = (whole.begin / tileSize + tile - table[segment].firstTile) * tileSize;
+    return {segment, whole & Range{begin, begin + tileSize}};
   }
 };
 

@@ -58,8 +58,12 @@ void CpuDevice::forEachTile(const Operands& operands, const Tiling& tiling,
   const int64_t size = sizeOf(operands.dtype);
   const auto run = [&](Range tiles) {
     std::array<const std::byte*, kMaxInputs> data{};
+    int64_t current = tiles.empty() ? 0 : tiling.locate(tiles.begin).segment;
     for (int64_t number = tiles.begin; number < tiles.end; ++number) {
-      const Tile tile = tiling.locate(number);
+      while (number >= tiling.tilesOf(current).end) {
+        ++current;
+      }
+      const Tile tile = tiling.tileOf(current, number);
       const Segment& segment = operands.segments[tile.segment];
       std::byte* own = segment.own + (tile.range.begin - segment.range.begin) * size;
       for (int i = 0; i < operands.count; ++i) {
