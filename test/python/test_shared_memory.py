@@ -25,8 +25,9 @@ def sharing():
 
 def assert_same_bits_as_over_sockets(group, rank, size):
     for dtype in FLOATING:
-        inputs = [gradients(size, n, dtype, seed=n) for n in (3, 1_500_001, 0, 17_000, 100_000)]
-        for chosen in (inputs, inputs[3:], inputs[:1]):
+        lengths = (3, 1_000_001, 0, 700_000, 17_000, 100_000)  # two batches in float32
+        inputs = [gradients(size, n, dtype, seed=n) for n in lengths]
+        for chosen in (inputs, inputs[4:], inputs[:1]):
             results = []
             for each in (None, group):
                 tensors = [layer[rank].clone() for layer in chosen]
