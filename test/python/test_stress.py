@@ -1,5 +1,7 @@
 """A seeded mix of calls, all checked. `make soak` runs the tests marked `soak` too."""
 
+import ctypes
+import gc
 import os
 import random
 import time
@@ -78,8 +80,18 @@ def drive(group, adasum, seed, calls):
             check()
 
 
-def resident_mebibytes():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") / 2**20
+class HeapFacts(ctypes.Structure):
+    _fields_ = [("values", ctypes.c_size_t * 10)]  # glibc's mallinfo2
+
+
+def mebibytes():
+    """Resident, and allocated. The first also holds what the allocator has kept for reuse."""
+    gc.collect()
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = HeapFacts
+    *_, mapped, _, _, in_arenas, _, _ = mallinfo().values
+    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    return round(pages * os.sysconf("SC_PAGESIZE") / 2**20), round((mapped + in_arenas) / 2**20, 1)
 
 
 def mix(rank, calls, rounds):
@@ -100,7 +112,7 @@ def mix(rank, calls, rounds):
             ]
             for each in running:
                 each.result()
-            memory.append(round(resident_mebibytes()))
+            memory.append(mebibytes())
     return memory
 
 
@@ -112,8 +124,11 @@ def test_a_short_mix(workers):
 @pytest.mark.transports("shared")
 def test_100_000_calls_in_flat_memory(workers):
     memory = workers.run(3, mix, {"rank": None, "calls": 100_000, "rounds": 10}, patience=3000)
-    print(f"MiB after each tenth, by rank: {memory}")
-    assert all(max(each[5:]) <= 1.05 * max(each[:5]) for each in memory.values())
+    print(f"MiB resident and allocated after each tenth, by rank: {memory}")
+    for each in memory.values():
+        resident, allocated = zip(*each, strict=True)
+        assert max(resident[5:]) <= 1.05 * max(resident[:5])
+        assert allocated[-1] <= allocated[4] + 2  # scratch still grows with the largest call
 
 
 @pytest.mark.soak
