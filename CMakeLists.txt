@@ -29,22 +29,16 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-ffp-contract=off>")
 # GCC 12 sees overlapping copies in std::string that are not there.
 add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-restrict>)
 
+# A new file in one of these folders needs no line here.
+function(find_sources variable)
+  list(TRANSFORM ARGN REPLACE ".+" "csrc/\\0/*.cpp" OUTPUT_VARIABLE patterns)
+  file(GLOB sources CONFIGURE_DEPENDS ${patterns})
+  set(${variable} ${sources} PARENT_SCOPE)
+endfunction()
+
+find_sources(core_sources common collectives transport/shared_memory)
 add_library(adasum_core STATIC
-  csrc/collectives/agreement.cpp
-  csrc/collectives/combine.cpp
-  csrc/collectives/exchange.cpp
-  csrc/collectives/payload.cpp
-  csrc/collectives/plan.cpp
-  csrc/collectives/ring.cpp
-  csrc/collectives/schedule.cpp
-  csrc/collectives/summary.cpp
-  csrc/collectives/tree.cpp
-  csrc/collectives/window.cpp
-  csrc/kernels/cpu/cpu_device.cpp
-  csrc/kernels/cpu/dispatch.cpp
-  csrc/transport/shared_memory_transport.cpp
-  csrc/transport/shared_segment.cpp
-  csrc/transport/thread_pool.cpp)
+  ${core_sources} csrc/kernels/cpu/cpu_device.cpp csrc/kernels/cpu/dispatch.cpp)
 target_link_libraries(adasum_core PUBLIC Threads::Threads)
 set_target_properties(adasum_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
@@ -70,45 +64,26 @@ if(ADASUM_TORCH_DIR)
   target_link_directories(torch INTERFACE ${ADASUM_TORCH_DIR}/lib)
   target_link_libraries(torch INTERFACE -ltorch_cpu -lc10)
 
+  find_sources(backend_sources
+    backend/c10d backend/engine backend/group backend/grouped backend/standard backend/tensors
+    backend/watch transport/gloo transport/nccl transport/staged)
   add_library(adasum_backend STATIC
-    csrc/backend/backend.cpp
-    csrc/backend/batch_work.cpp
-    csrc/backend/device_collectives.cpp
-    csrc/backend/fence.cpp
-    csrc/backend/host_collectives.cpp
-    csrc/backend/host_progress.cpp
-    csrc/backend/ledger.cpp
-    csrc/backend/operation.cpp
-    csrc/backend/overlap.cpp
-    csrc/backend/reducer.cpp
-    csrc/backend/request.cpp
-    csrc/backend/roll_call.cpp
-    csrc/backend/routing.cpp
-    csrc/backend/stand_ins.cpp
-    csrc/backend/watchdog.cpp
-    csrc/backend/work.cpp
-    csrc/transport/gloo_transport.cpp
-    csrc/transport/nccl_transport.cpp
-    csrc/transport/staged_transport.cpp)
+    ${backend_sources} csrc/backend/device/devices.cpp csrc/backend/device/fence.cpp)
   target_link_libraries(adasum_backend PUBLIC adasum_core torch)
 
-  add_library(_C MODULE csrc/backend/bindings.cpp csrc/backend/kernel_probe.cpp)
+  add_library(_C MODULE csrc/backend/python/bindings.cpp csrc/backend/python/kernel_probe.cpp)
   target_include_directories(_C SYSTEM PRIVATE ${ADASUM_PYTHON_INCLUDE})
   target_link_libraries(_C PRIVATE adasum_backend -ltorch_python)
   set_target_properties(_C PROPERTIES PREFIX "" SUFFIX ${ADASUM_MODULE_SUFFIX})
   # Torch's headers take far longer to compile than the files that include them.
-  set_target_properties(adasum_backend _C PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 10)
+  set_target_properties(adasum_backend _C PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   install(TARGETS _C LIBRARY DESTINATION .)
 
   set(MPI_CXX_SKIP_MPICXX ON)
   find_package(MPI QUIET COMPONENTS CXX)
   if(MPI_FOUND)
-    add_library(_mpi MODULE
-      csrc/transport/mpi/bindings.cpp
-      csrc/transport/mpi/communicator.cpp
-      csrc/transport/mpi/mpi_backend.cpp
-      csrc/transport/mpi/mpi_transport.cpp
-      csrc/transport/mpi/poller.cpp)
+    find_sources(mpi_sources transport/mpi)
+    add_library(_mpi MODULE ${mpi_sources})
     target_include_directories(_mpi SYSTEM PRIVATE ${ADASUM_PYTHON_INCLUDE})
     target_link_libraries(_mpi PRIVATE adasum_core torch -ltorch_python MPI::MPI_CXX)
     set_target_properties(_mpi PROPERTIES
@@ -122,11 +97,11 @@ if(ADASUM_TORCH_DIR)
     enable_language(CUDA)
     add_library(adasum_cuda STATIC csrc/kernels/cuda/cuda_device.cu)
     target_compile_options(adasum_cuda PRIVATE --fmad=false --threads=0 ${ADASUM_CUDA_TARGETS})
-    target_sources(_C PRIVATE csrc/backend/cuda.cpp)
+    target_sources(_C PRIVATE csrc/backend/device/cuda.cpp)
     target_include_directories(_C SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
     target_link_libraries(_C PRIVATE adasum_cuda -lc10_cuda)
   else()
-    target_sources(_C PRIVATE csrc/backend/no_cuda.cpp)
+    target_sources(_C PRIVATE csrc/backend/device/no_cuda.cpp)
   endif()
 endif()
 

@@ -9,13 +9,13 @@ from typing import Any
 
 
 def _create(group: Any, options: Any) -> Any:
-    from torch_adasum._group import create_backend
+    from torch_adasum._group.creation import create_backend
 
     return create_backend(group, options)
 
 
 def _meet_over_mpi(url: str, **keywords: Any) -> Any:
-    from torch_adasum._mpi_job import rendezvous
+    from torch_adasum._group.mpi import rendezvous
 
     return rendezvous(url, **keywords)
 
@@ -23,18 +23,19 @@ def _meet_over_mpi(url: str, **keywords: Any) -> Any:
 def register() -> None:
     import torch.distributed as dist
 
-    if dist.is_available() and "ADASUM" not in dist.Backend._plugins:
+    if dist.is_available() and "adasum" not in dist.Backend.backend_list:
         dist.Backend.register_backend("adasum", _create, extended_api=True, devices=["cpu", "cuda"])
         _register_mpi_scheme()
 
 
 def autoload() -> None:
+    import torch
     import torch.distributed as dist
 
     if not dist.is_available():
         return
     # From 2.14 on, torch calls register() itself when it first meets the name.
-    if hasattr(dist.Backend, "_ensure_backend_registered"):
+    if tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 14):
         _register_mpi_scheme()
     else:
         register()

@@ -12,6 +12,13 @@
 #define ADASUM_HAS_GATHER_INTO_TENSOR 0
 #endif
 
+// Before torch could reconfigure a backend, its rank and size were constants.
+#ifdef C10D_BACKEND_HAS_RECONFIGURE
+#define ADASUM_CAN_CHANGE_RANKS 1
+#else
+#define ADASUM_CAN_CHANGE_RANKS 0
+#endif
+
 namespace adasum {
 
 using Tensors = std::vector<at::Tensor>;

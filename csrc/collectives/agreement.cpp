@@ -2,17 +2,15 @@
 
 #include <algorithm>
 #include <cstring>
-#include <map>
 #include <numeric>
 #include <sstream>
 
-#include "collectives/ranks.h"
 #include "collectives/summary.h"
 
 namespace adasum {
 namespace {
 
-// Keeps the cargo behind it aligned.
+// Keeps an attached payload aligned.
 constexpr int64_t kHeaderBytes = 64;
 
 struct Vote {
@@ -61,35 +59,36 @@ std::vector<std::string> allGatherText(Transport& transport, std::string text) {
     lines.emplace_back(text);
   }
   for (const Fact& fact : facts) {
-    std::map<std::string, std::vector<int>> ranksWith;
+    RanksByValue ranksWith;
     for (int rank = 0; rank < transport.size(); ++rank) {
       std::string value;
       std::getline(lines[rank], value);
       ranksWith[value].push_back(rank);
     }
     if (ranksWith.size() > 1) {
-      throw Disagreement("ranks disagree on " + fact.name + ": " + listByRanks(ranksWith));
+      throw Error({.kind = Failure::Kind::Disagreement, .detail = fact.name, .values = ranksWith});
     }
   }
-  throw Disagreement("ranks disagree on the call; do all run the same version of torch-adasum?");
+  throw Error({Failure::Kind::Disagreement});
 }
 
 }  // namespace
 
-Arrivals agreeDirectly(Context& context, const Signature& signature, const Payload* cargo) {
+Arrivals agreeDirectly(Context& context, const Signature& signature, const Payload* attached) {
   Transport& transport = context.transport;
   const int peers = transport.size() - 1;
-  const int64_t slotBytes = kHeaderBytes + roundUp(kCargoBytes / std::max(peers, 1), kHeaderBytes);
+  const int64_t slotBytes =
+      kHeaderBytes + roundUp(kAttachedBytes / std::max(peers, 1), kHeaderBytes);
   std::byte* slots = context.inbox.reserve(transport.size() * slotBytes);
 
   Message outgoing{0, slots + transport.rank() * slotBytes, sizeof(signature.hash)};
   std::memcpy(outgoing.data, &signature.hash, sizeof(signature.hash));
-  if (cargo != nullptr) {
+  if (attached != nullptr) {
     std::memset(outgoing.data + outgoing.bytes, 0, kHeaderBytes - outgoing.bytes);
     std::vector<Copy> copies;
-    cargo->gather({0, cargo->size()}, outgoing.data + kHeaderBytes, copies);
+    attached->gather({0, attached->size()}, outgoing.data + kHeaderBytes, copies);
     context.device.copy(copies);
-    outgoing.bytes = kHeaderBytes + cargo->bytes(cargo->size());
+    outgoing.bytes = kHeaderBytes + attached->bytes(attached->size());
   }
   std::vector<Message> sends;
   std::vector<Message> receives;

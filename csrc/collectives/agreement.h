@@ -3,7 +3,6 @@
 #pragma once
 
 #include <functional>
-#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -22,18 +21,18 @@ struct Signature {
   std::function<std::vector<Fact>()> describe;
 };
 
-// Thrown on every rank alike, with nothing changed and no message left in flight.
-struct Disagreement : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
+inline uint64_t hashOf(std::span<const std::byte> bytes) {
+  return std::hash<std::string_view>()({reinterpret_cast<const char*>(bytes.data()), bytes.size()});
+}
 
-// Up to this many bytes, over all its peers, can ride on a rank's first messages.
-inline constexpr int64_t kCargoBytes = int64_t{128} << 10;
+// A payload can be *attached* to a rank's first messages: up to this many bytes over all its peers.
+inline constexpr int64_t kAttachedBytes = int64_t{128} << 10;
 
-// Each takes a context in host memory and throws Disagreement unless all ranks have one signature.
+// Each takes a context in host memory. Unless all ranks have one signature, it throws a
+// Disagreement on every rank alike, with nothing changed and no message left in flight.
 
-// For up to kMaxInputs ranks. Delivers `cargo`, if any, as gatherWhole would.
-Arrivals agreeDirectly(Context& context, const Signature& signature, const Payload* cargo);
+// For up to kMaxInputs ranks. Delivers the `attached` payload, if any, as gatherWhole would.
+Arrivals agreeDirectly(Context& context, const Signature& signature, const Payload* attached);
 void agreeByTree(Context& context, const Signature& signature);
 void agreeOnRing(Context& context, const Signature& signature);
 

@@ -10,17 +10,17 @@ namespace adasum {
 Combination combinationOf(const Reduction& reduction, const Stage& stage);
 
 // What `rank` adds to the reduction's norms in this stage.
-Tally tallyOf(const Reduction& reduction, const Stage& stage, int rank);
+NormSums normSumsOf(const Reduction& reduction, const Stage& stage, int rank);
 
 // Replaces this rank's input with the combination of all of `operands`. For Adasum, `sharers` are
 // the ranks that hold the rest of the same layers, this one included; each of them must call too.
 void combine(Context& context, const Operands& operands, Combination combination,
-             const Tally& tally, std::span<const int> sharers = {});
+             const NormSums& sums, std::span<const int> sharers = {});
 
-// The steps of combine() for Adasum, for a schedule that takes its dot products piecemeal.
+// The steps of combine(), for a schedule that takes its dot products piecemeal.
 GramTable reserveTable(Context& context, int64_t layers, int inputs, int64_t sharers);
-// Returns the weighted sum that Adasum comes to, given this rank's part of the dot products.
-Combination solve(Context& context, const GramTable& table, Combination adasum, const Tally& tally,
-                  std::span<const int> sharers);
+// Returns the weighted sum that `combination` comes to, given this rank's part of the dot products.
+Combination solve(Context& context, const GramTable& table, const Combination& combination,
+                  const NormSums& sums, std::span<const int> sharers);
 
 }  // namespace adasum

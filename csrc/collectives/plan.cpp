@@ -9,105 +9,130 @@
 namespace adasum {
 namespace {
 
+using Level = std::vector<Partial>;
+using Block = std::span<const Partial>;
+
 constexpr size_t kMostPeers = 64;
 
-class Planner {
- public:
-  Planner(int rank, int size, int radix, bool acrossNodes)
-      : rank_(rank), size_(size), radix_(radix), acrossNodes_(acrossNodes) {}
+// Three ways to choose a stage's owners. For inputs held by ranks a, b and by c, d:
+//
+//     holders       |   a   |   b   |      |   c   |   d   |
+//     subdivided    | a | c | b | d |      each owns a part of what it holds, which need not move
+//     side by side  | a | b | c | d |      for inputs that are not cut alike
+//     the first's   |   a   |   b   |
+//
+// In the first two, each input's holders own an equal part, so every block or node sends as much.
+bool cutAlike(Block inputs) {
+  return std::ranges::all_of(inputs, [&](const Partial& input) {
+    return std::ranges::equal(input.holders, inputs[0].holders, [](const Share& a, const Share& b) {
+      return a.index == b.index && a.parts == b.parts;
+    });
+  });
+}
 
-  Partial reduce(std::vector<Partial> partials, bool insideNode) {
-    while (partials.size() > 1) {
-      std::vector<Partial> next;
-      for (std::span rest(partials); !rest.empty();) {
-        const auto block =
-            rest.first(std::min<size_t>(insideNode ? kMaxInputs : radix_, rest.size()));
-        next.push_back(block.size() == 1 ? block[0] : combine(block, insideNode));
-        rest = rest.subspan(block.size());
-      }
-      partials = std::move(next);
+Layout subdivided(Block inputs) {
+  const int64_t count = std::ssize(inputs);
+  Layout owners;
+  for (size_t h = 0; h < inputs[0].holders.size(); ++h) {
+    for (int64_t i = 0; i < count; ++i) {
+      const Share& held = inputs[i].holders[h];
+      owners.push_back({held.rank, held.index * count + i, held.parts * count});
     }
-    return partials[0];
+  }
+  return owners;
+}
+
+Layout sideBySide(Block inputs) {
+  const int64_t count = std::ssize(inputs);
+  Layout owners;
+  for (int64_t i = 0; i < count; ++i) {
+    const int64_t holders = std::ssize(inputs[i].holders);
+    for (int64_t h = 0; h < holders; ++h) {
+      owners.push_back({inputs[i].holders[h].rank, i * holders + h, count * holders});
+    }
+  }
+  return owners;
+}
+
+// Walks the whole tree, and keeps the stages that one rank takes part in.
+struct Planner {
+  int rank;
+  int size;
+  size_t radix;
+  bool hierarchical;
+  Plan plan = {};
+
+  Partial reduce(Level level, bool insideNode) {
+    const size_t width = insideNode ? kMaxInputs : radix;
+    while (level.size() > 1) {
+      Level next;
+      for (size_t first = 0; first < level.size(); first += width) {
+        const Block block = Block(level).subspan(first, std::min(width, level.size() - first));
+        next.push_back(block.size() == 1 ? block[0] : merge(block, insideNode));
+      }
+      level = std::move(next);
+    }
+    return level[0];
   }
 
-  Plan take() { return std::move(plan_); }
-
- private:
-  Partial combine(std::span<Partial> inputs, bool insideNode) {
-    // A holder of a small block would otherwise talk to every holder of a large one.
-    size_t fewest = size_;
+  Partial merge(Block block, bool insideNode) {
+    const Level inputs = evenedOut(block);
+    Partial result{.holders = ownersFor(inputs), .ranks = 0, .fresh = insideNode};
     for (const Partial& input : inputs) {
-      fewest = std::min(fewest, input.holders.size());
-    }
-    Partial result{{}, 0, insideNode};
-    for (Partial& input : inputs) {
-      while (input.holders.size() > kMostPeers / radix_ * fewest) {
-        input = narrow(input);
-      }
       result.ranks += input.ranks;
     }
-    result.holders = chooseOwners(inputs);
-    record(inputs, result, insideNode);
+    addStage(inputs, result, insideNode);
     return result;
   }
 
-  Layout chooseOwners(std::span<const Partial> inputs) const {
-    const Layout& first = inputs[0].holders;
-    const bool alike = std::ranges::all_of(inputs, [&](const Partial& input) {
-      return std::ranges::equal(input.holders, first, [](const Share& a, const Share& b) {
-        return a.index == b.index && a.parts == b.parts;
-      });
-    });
+  Layout ownersFor(Block inputs) const {
+    if (cutAlike(inputs)) {
+      return subdivided(inputs);
+    }
     // Over the many stages of a tree of pairs, cutting anew would add up to too many bytes.
-    if (!alike && radix_ == 2 && !acrossNodes_) {
-      return first;
-    }
-    // Each input's holders own an equal part, so that every block, or node, sends as much. Where
-    // all are cut alike, an owner's part can lie inside what it holds, and need not move.
-    Layout owners;
-    const int64_t count = std::ssize(inputs);
-    for (int64_t i = 0; i < count; ++i) {
-      const int64_t holders = std::ssize(inputs[i].holders);
-      for (int64_t h = 0; h < holders; ++h) {
-        const Share& held = inputs[i].holders[h];
-        owners.push_back(alike ? Share{held.rank, held.index * count + i, held.parts * count}
-                               : Share{held.rank, i * holders + h, count * holders});
-      }
-    }
-    std::ranges::sort(owners, [](const Share& a, const Share& b) {
-      return a.index * b.parts < b.index * a.parts;
-    });
-    return owners;
+    return radix == 2 && !hierarchical ? inputs[0].holders : sideBySide(inputs);
   }
 
-  Partial narrow(const Partial& input) {
-    Partial result{{}, input.ranks, input.fresh};
+  // A holder of a small block would otherwise talk to every holder of a large one.
+  Level evenedOut(Block block) {
+    size_t fewest = size;
+    for (const Partial& input : block) {
+      fewest = std::min(fewest, input.holders.size());
+    }
+    Level inputs(block.begin(), block.end());
+    for (Partial& input : inputs) {
+      while (input.holders.size() > kMostPeers / radix * fewest) {
+        input = onFewerHolders(input);
+      }
+    }
+    return inputs;
+  }
+
+  Partial onFewerHolders(const Partial& input) {
+    Partial result{.holders = {}, .ranks = input.ranks, .fresh = input.fresh};
     const int64_t holders = ceilDiv(std::ssize(input.holders), kMaxInputs);
     for (int64_t h = 0; h < holders; ++h) {
       result.holders.push_back({input.holders[h * kMaxInputs].rank, h, holders});
     }
-    record({&input, 1}, result, false);
+    addStage({&input, 1}, result, /*insideNode=*/false);
     return result;
   }
 
-  void record(std::span<const Partial> inputs, const Partial& result, bool insideNode) {
+  void addStage(Block inputs, const Partial& result, bool insideNode) {
     for (int i = 0; i < std::ssize(inputs); ++i) {
-      if (std::ranges::count(inputs[i].holders, rank_, &Share::rank) > 0) {
-        plan_.push_back(
-            {{inputs.begin(), inputs.end()}, i, result.holders, insideNode, result.ranks == size_});
+      if (std::ranges::count(inputs[i].holders, rank, &Share::rank) > 0) {
+        plan.push_back({.inputs = {inputs.begin(), inputs.end()},
+                        .own = i,
+                        .owners = result.holders,
+                        .insideNode = insideNode,
+                        .last = result.ranks == size});
       }
     }
   }
-
-  int rank_;
-  int size_;
-  int radix_;
-  bool acrossNodes_;
-  Plan plan_;
 };
 
 Partial inputOf(int rank) {
-  return {{{rank, 0, 1}}, 1};
+  return {.holders = {{rank, 0, 1}}, .ranks = 1};
 }
 
 }  // namespace
@@ -132,30 +157,31 @@ std::vector<int> ranksOf(const Layout& layout) {
 }
 
 Plan planTree(int rank, int size, int radix) {
-  std::vector<Partial> inputs(size);
+  Level inputs;
   for (int i = 0; i < size; ++i) {
-    inputs[i] = inputOf(i);
+    inputs.push_back(inputOf(i));
   }
-  Planner planner(rank, size, radix, /*acrossNodes=*/false);
-  planner.reduce(std::move(inputs), false);
-  return planner.take();
+  Planner planner{rank, size, static_cast<size_t>(radix), /*hierarchical=*/false};
+  planner.reduce(std::move(inputs), /*insideNode=*/false);
+  return planner.plan;
 }
 
 Plan planHierarchy(int rank, const std::vector<int>& nodeOfRank, int radix) {
   const int size = static_cast<int>(nodeOfRank.size());
   std::map<int, size_t> positions;
-  std::vector<std::vector<Partial>> nodes;  // in order of their lowest rank
+  std::vector<Level> nodes;  // in order of their lowest rank
   for (int i = 0; i < size; ++i) {
     const size_t position = positions.emplace(nodeOfRank[i], nodes.size()).first->second;
     nodes.resize(positions.size());
     nodes[position].push_back(inputOf(i));
   }
-  Planner planner(rank, size, radix, /*acrossNodes=*/true);
-  std::vector<Partial> means(nodes.size());
-  std::ranges::transform(nodes, means.begin(),
-                         [&](const auto& members) { return planner.reduce(members, true); });
-  planner.reduce(std::move(means), false);
-  return planner.take();
+  Planner planner{rank, size, static_cast<size_t>(radix), /*hierarchical=*/true};
+  Level means;
+  for (const Level& members : nodes) {
+    means.push_back(planner.reduce(members, /*insideNode=*/true));
+  }
+  planner.reduce(std::move(means), /*insideNode=*/false);
+  return planner.plan;
 }
 
 }  // namespace adasum

@@ -1,9 +1,18 @@
 // Who combines what, worked out once for a group.
 //
 // A *partial* is the result so far for a block of ranks. It is spread over its *holders*, each of
-// which keeps its *share* in place in its own payload. A *stage* turns up to kMaxInputs
-// neighbouring partials into one, held by the stage's *owners*. Blocks are aligned and their size
-// is a power of two, so the stages add up to the same tree as pairing neighbours all the way.
+// which keeps its *share* in place in its own payload. A *stage* turns neighbouring partials into
+// one, held by the stage's *owners*, and the *radix* is the most that it takes. A *level* is the
+// partials that exist side by side. Nine ranks with a radix of 4:
+//
+//     level 0    0   1   2   3     4   5   6   7     8    each rank holds its whole input
+//                └───┴─┬─┴───┘     └───┴─┬─┴───┘     │    two stages; a partial alone moves up
+//     level 1         0-3               4-7          8    ranks 0-7 hold a quarter each
+//                      └─────────────────┼───────────┘    the last stage
+//     level 2                           0-8               each input's holders own a third
+//
+// Blocks are aligned and the radix is a power of two, so the stages add up to the same tree as
+// pairing neighbours all the way.
 #pragma once
 
 #include <vector>

@@ -60,10 +60,10 @@ void reduceOnRing(Context& context, const Payload& payload, const Reduction& red
         waiting, [&](const Segment& layer) { return layer.range.end > fold.end; });
     if (partial != waiting.begin()) {
       const int64_t done = std::ssize(payload.layers()) - std::ssize(waiting);
-      const Tally tally{reduction.norms != nullptr ? reduction.norms + 2 * done : nullptr,
-                        rank == 1 ? 0b11U : 0b10U, next == 0};
+      const NormSums sums{reduction.norms != nullptr ? reduction.norms + 2 * done : nullptr,
+                          rank == 1 ? 0b11U : 0b10U, next == 0};
       combine(context, {payload.dtype(), 2, 1, {inbox}, {waiting.begin(), partial}}, combination,
-              tally);
+              sums);
       waiting = {partial, waiting.end()};
     }
   }

@@ -56,7 +56,7 @@ bool Schedule::inOneStage(const Plan& plan) const {
 
 bool Schedule::goesWhole(const Payload& payload, const Reduction& reduction) const {
   return inOneStage(planFor(payload, reduction)) &&
-         payload.bytes(payload.size()) <= kCargoBytes / (size_ - 1);
+         payload.bytes(payload.size()) <= kAttachedBytes / (size_ - 1);
 }
 
 void Schedule::agree(Context& context, const Signature& signature) const {

@@ -4,7 +4,7 @@
 
 #include "collectives/combine.h"
 #include "collectives/exchange.h"
-#include "collectives/window.h"
+#include "collectives/shared_stage.h"
 
 namespace adasum {
 namespace {
@@ -43,7 +43,7 @@ void reduceStage(Context& context, const Stage& stage, const Payload& payload,
   exchange.run();
 
   if (inputs > 1 && std::ranges::count(stage.owners, rank, &Share::rank) > 0) {
-    combine(context, operands, combinationOf(reduction, stage), tallyOf(reduction, stage, rank),
+    combine(context, operands, combinationOf(reduction, stage), normSumsOf(reduction, stage, rank),
             ranksOf(stage.owners));
   }
 }
@@ -72,11 +72,12 @@ void spreadStage(Context& context, const Stage& stage, const Payload& payload) {
 void reduceBySlices(Context& context, const Plan& plan, const Payload& payload,
                     const Reduction& reduction) {
   for (const Stage& stage : plan) {
-    const auto reduce = fitsWindow(context.transport, stage) ? reduceInWindow : reduceStage;
+    const auto reduce =
+        fitsSharedBuffers(context.transport, stage) ? reduceInSharedBuffers : reduceStage;
     reduce(context, stage, payload, reduction);
   }
   std::for_each(plan.rbegin(), plan.rend(), [&](const Stage& stage) {
-    if (!stage.last || !fitsWindow(context.transport, stage)) {
+    if (!stage.last || !fitsSharedBuffers(context.transport, stage)) {
       spreadStage(context, stage, payload);
     }
   });
@@ -106,7 +107,7 @@ void reduceWhole(Context& context, const Stage& stage, const Payload& payload,
   const Operands operands{payload.dtype(), static_cast<int>(stage.inputs.size()), stage.own,
                           arrivals, payload.layers()};
   combine(context, operands, combinationOf(reduction, stage),
-          tallyOf(reduction, stage, context.transport.rank()));
+          normSumsOf(reduction, stage, context.transport.rank()));
 }
 
 }  // namespace adasum

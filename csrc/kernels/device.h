@@ -32,7 +32,11 @@ struct Combination {
   Weights weights{};
   const double* segmentWeights = nullptr;  // if set, replaces `weights`: a row for each segment
   double scale = 1;
-  std::byte* echo = nullptr;  // gets the result too, laid out as the other inputs; on the CPU only
+  std::byte* duplicate = nullptr;  // gets the result too, laid out as the other inputs; CPU only
+  // For a mean that stands in for Adasum: here too, an Inf or NaN makes its whole layer NaN.
+  bool spreadsNaN = false;
+
+  bool needsDotProducts() const { return op == Op::Adasum || spreadsNaN; }
 };
 
 // Gram records (see gram.h), one for each segment.
@@ -44,7 +48,7 @@ struct GramTable {
 };
 
 // On request, Adasum adds up two squared norms for each segment: the inputs' and the result's.
-struct Tally {
+struct NormSums {
   double* norms = nullptr;
   unsigned inputs = 0;  // a bit for each input that counts
   bool result = false;
@@ -70,9 +74,9 @@ class Device {
   virtual void gram(const Operands& operands, const GramTable& result) = 0;
   // Adds `count` tables shaped like `result`, which lie back to back at `tables`, in order.
   virtual void sumTables(const double* tables, int count, const GramTable& result) = 0;
-  // Writes a row of Adasum coefficients for each segment, for inputs scaled by `weights`.
-  virtual void coefficients(const GramTable& table, const Weights& weights, double* rows,
-                            const Tally& tally) = 0;
+  // Writes a row of weights for each segment, for a combination that needs dot products.
+  virtual void coefficients(const GramTable& table, const Combination& combination, double* rows,
+                            const NormSums& sums) = 0;
   virtual void combine(const Operands& operands, const Combination& combination) = 0;
 };
 

@@ -22,6 +22,10 @@ ADASUM_SHARED V foldFloating(Op op, V a, V b) {
   // NOLINTEND(misc-redundant-expression)
 }
 
+// Near the top of float64's range, a weighted sum can overflow on the way to a finite result. It is
+// then taken again with its weights times this. Always doing so would lose the bottom of the range.
+inline constexpr double kShrink = 0x1p-64;
+
 // Booleans are bytes that must stay 0 or 1.
 ADASUM_SHARED Op opFor(DType dtype, Op op) {
   return dtype == DType::Bool && op == Op::Sum ? Op::BitOr : op;

@@ -56,21 +56,25 @@ ADASUM_SHARED void applyTree(const double* gram, int inputs, double* c) {
   }
 }
 
-// applyTree for one segment of a table.
-ADASUM_SHARED void solveSegment(const GramTable& table, int64_t segment, double* c,
-                                const Tally& tally) {
+// applyTree for one segment of a table. Another op keeps its weights, if the segment is finite.
+ADASUM_SHARED void solveSegment(const GramTable& table, int64_t segment, Op op, double* c,
+                                const NormSums& sums) {
   const double* gram = table.records + segment * gramSize(table.inputs);
+  if (op != Op::Adasum) {
+    c[0] = std::isfinite(gramTrace(gram, table.inputs)) ? c[0] : NAN;
+    return;
+  }
   const auto add = [&](int column, Subtree part) {
     const int exponent = static_cast<int>(gram[gramProducts(table.inputs)]);
-    tally.norms[2 * segment + column] += ldexp(dot(gram, c, part, part), exponent);
+    sums.norms[2 * segment + column] += ldexp(dot(gram, c, part, part), exponent);
   };
-  for (int i = 0; tally.norms != nullptr && i < table.inputs; ++i) {
-    if ((tally.inputs >> i & 1) != 0) {
+  for (int i = 0; sums.norms != nullptr && i < table.inputs; ++i) {
+    if ((sums.inputs >> i & 1) != 0) {
       add(0, {i, i + 1});
     }
   }
   applyTree(gram, table.inputs, c);
-  if (tally.norms != nullptr && tally.result) {
+  if (sums.norms != nullptr && sums.result) {
     add(1, {0, table.inputs});
   }
 }

@@ -4,7 +4,10 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <span>
+
+#include "common/failure.h"
 
 namespace adasum {
 
@@ -16,19 +19,19 @@ struct Message {
 
 using Messages = std::span<const Message>;
 
-// Memory that the ranks of one host can read and write in place, in a pane for each.
-class Window {
+// A buffer for each rank of this host, which all of them can read and write in place.
+class SharedBuffers {
  public:
-  virtual ~Window() = default;
+  virtual ~SharedBuffers() = default;
 
-  virtual int64_t paneBytes() const = 0;
+  virtual int64_t bufferBytes() const = 0;
   // Null for a rank on another host.
-  virtual std::byte* pane(int rank) = 0;
+  virtual std::byte* bufferOf(int rank) = 0;
   // Waits until all of `ranks` have called it. Then each sees what the others wrote before.
-  virtual void meet(std::span<const int> ranks) = 0;
+  virtual void barrier(std::span<const int> ranks) = 0;
 };
 
-struct Patience {
+struct WaitLimits {
   std::chrono::milliseconds timeout = std::chrono::minutes(30);
   void (*interrupt)() = nullptr;  // may throw
 
@@ -43,9 +46,10 @@ struct Patience {
 class Transport {
  public:
   struct Traits {
-    bool interruptible = false;      // honours Patience::interrupt
-    bool takesDeviceMemory = false;  // although it blocks the host
-    bool releasesOnFailure = true;   // or else a failed exchange may use its buffers for ever
+    bool interruptible = false;        // honours WaitLimits::interrupt
+    bool takesDeviceMemory = false;    // although it blocks the host
+    bool releasesOnFailure = true;     // or else a failed exchange may use its buffers for ever
+    bool messagesHaveFutures = false;  // the sends and receives of the library behind it
   };
 
   Transport(int rank, int size) : rank_(rank), size_(size) {}
@@ -61,7 +65,7 @@ class Transport {
   virtual void exchange(Messages sends, Messages receives) = 0;
 
   virtual Traits traits() const { return {}; }
-  virtual Window* window() { return nullptr; }
+  virtual SharedBuffers* sharedBuffers() { return nullptr; }
 
   // These two may be called from any thread.
   // Makes every exchange fail from now on, and the peers' too if it can.
@@ -69,15 +73,27 @@ class Transport {
   // Whether `peer` is known to have died or disconnected.
   virtual bool lost(int /*peer*/) { return false; }
 
-  void setPatience(Patience patience) { patience_ = patience; }
+  void setWaitLimits(WaitLimits limits) { limits_ = limits; }
 
  protected:
-  const Patience& patience() const { return patience_; }
+  const WaitLimits& waitLimits() const { return limits_; }
 
  private:
   int rank_;
   int size_;
-  Patience patience_;
+  WaitLimits limits_;
+};
+
+// A transport whose messages move while the caller does something else.
+class BackgroundTransport : public Transport {
+ public:
+  using Transport::Transport;
+
+  virtual void exchangeWhile(Messages sends, Messages receives,
+                             const std::function<void()>& meanwhile) = 0;
+  void exchange(Messages sends, Messages receives) final {
+    exchangeWhile(sends, receives, [] {});
+  }
 };
 
 }  // namespace adasum

@@ -14,7 +14,7 @@ TEST_CASE("every rank learns who disagrees, keeps its input, and can go on") {
     const int rank = context.transport.rank();
     const Schedule schedule(algorithm, rank, job.nodes);
     // The odd rank's call is too large to ride on the first message, and the others' is not.
-    std::vector<float> large(rank == odd ? kCargoBytes : 0);
+    std::vector<float> large(rank == odd ? kAttachedBytes : 0);
     Payload other(DType::F32);
     other.addLayer(reinterpret_cast<std::byte*>(large.data()), std::ssize(large));
     const Signature signature{rank == odd ? 1U : 2U, [&] {
@@ -24,7 +24,7 @@ TEST_CASE("every rank learns who disagrees, keeps its input, and can go on") {
     try {
       schedule.agreeAndReduce(context, signature, {rank == odd ? &other : &payload, 1},
                               {Op::Adasum});
-    } catch (const Disagreement& disagreement) {
+    } catch (const Error& disagreement) {
       errors[rank] = disagreement.what();
     }
     schedule.agreeAndReduce(context, {}, {&payload, 1}, {Op::Adasum});

@@ -51,7 +51,7 @@ Array reduce(Device& device, DType dtype, const std::vector<Vector>& inputs,
   if (combination == nullptr) {
     const GramTable table{records.data(), std::ssize(lengths), count};
     device.gram(operands, table);
-    device.coefficients(table, {1, 1, 1, 1, 1, 1, 1, 1}, rows.data(), {});
+    device.coefficients(table, {Op::Adasum, {1, 1, 1, 1, 1, 1, 1, 1}}, rows.data(), {});
   }
   device.combine(
       operands, combination != nullptr ? *combination : Combination{.segmentWeights = rows.data()});
@@ -118,8 +118,9 @@ TEST_CASE("bits depend on neither the instruction set nor the threads") {
   }
 }
 
-TEST_CASE("layers of every short length are right, and the echo gets the same bytes and no more",
-          "[kernels]") {
+TEST_CASE(
+    "layers of every short length are right, and the duplicate gets the same bytes and no more",
+    "[kernels]") {
   const Loops* loops = GENERATE(from_range(supportedLoops()));
   const DType dtype = GENERATE(from_range(kFloating));
   const int count = GENERATE(2, 3);
@@ -129,10 +130,11 @@ TEST_CASE("layers of every short length are right, and the echo gets the same by
     const auto inputs = gradients(dtype, count, length + 1);
     expectTree(reduce(device, dtype, inputs, {length}), dtype, inputs, {length});
 
-    Array echo(dtype, inputs[count / 2]);
-    const Combination sum{.weights = {1, 0.5, 2}, .echo = echo.data()};
+    Array duplicate(dtype, inputs[count / 2]);
+    const Combination sum{.weights = {1, 0.5, 2}, .duplicate = duplicate.data()};
     const Array result = reduce(device, dtype, inputs, {length}, 0, &sum);
-    REQUIRE((echo.bits() == result.bits() && result.values().back() == inputs[count / 2].back()));
+    REQUIRE(
+        (duplicate.bits() == result.bits() && result.values().back() == inputs[count / 2].back()));
   }
 }
 
@@ -156,6 +158,17 @@ TEST_CASE("values whose squares leave the format's range stay accurate", "[kerne
   expectTree(reduce(*makeDevice(name), dtype, inputs, {60000}), dtype, inputs, {60000});
 }
 
+TEST_CASE("float64 sums are right at both ends of the range", "[kernels]") {
+  const auto name = GENERATE(from_range(deviceNames()));
+  const long double x = GENERATE(1.5e308, 0x1p-1074);
+  CAPTURE(name, x);
+  const auto device = makeDevice(name);
+  const Combination mean{.weights = {1, 1, 1, 1}, .scale = 0.25};
+  const Vector same(40, x);
+  CHECK(reduce(*device, DType::F64, {same, same, same, same}, {40}, 0, &mean).values() == same);
+  CHECK(reduce(*device, DType::F64, {same, Vector(40, -x)}, {40}).values() == Vector(40, 0));
+}
+
 TEST_CASE("inputs that cancel leave a bounded result, as accurate as the docs say", "[kernels]") {
   const auto name = GENERATE(from_range(deviceNames()));
   const auto [remainder, bound] = GENERATE(table<double, double>(
@@ -164,7 +177,11 @@ TEST_CASE("inputs that cancel leave a bounded result, as accurate as the docs sa
   auto inputs = gradients(DType::F64, 4, 500);
   inputs[1] = Array(DType::F64, mix(-1, inputs[0], remainder, inputs[1])).values();
   const Vector result = reduce(*makeDevice(name), DType::F64, inputs, {500}).values();
-  REQUIRE(error(result, tree(inputs), inputs) <= bound);
+  // The docs measure by the inputs' norm, and elements are down to a tenth of their usual size.
+  const Vector expected = tree(inputs);
+  const Vector off = mix(1, result, -1, expected);
+  REQUIRE(dot(off, off) <= bound * bound * dot(inputs[0], inputs[0]));
+  REQUIRE(error(result, expected, inputs) <= 10 * bound);
 }
 
 TEST_CASE("one Inf or NaN spoils its whole layer and no other", "[kernels]") {

@@ -2,7 +2,7 @@
 #include <unistd.h>
 
 #include "support/job.h"
-#include "transport/shared_memory_transport.h"
+#include "transport/shared_memory/shared_memory_transport.h"
 
 namespace adasum::test {
 namespace {
@@ -21,37 +21,39 @@ struct Remote final : BackgroundTransport {
   Transport& inner;
 };
 
-// The first `seats` ranks share a host.
+// The first `sharers` ranks share a host.
 class Host {
  public:
-  Host(int seats, int64_t bytes) : file_(memfd_create("test", 0)), neighbours_(seats) {
-    REQUIRE(ftruncate(file_, bytes) == 0);
+  Host(int sharers, int64_t bytesPerRank)
+      : file_(memfd_create("test", 0)), bytesPerRank_(bytesPerRank), neighbours_(sharers) {
     std::iota(neighbours_.begin(), neighbours_.end(), 0);
   }
   ~Host() { close(file_); }
 
   std::shared_ptr<Transport> join(Transport& inner) const {
     auto remote = std::make_shared<Remote>(inner);
-    const int seats = static_cast<int>(neighbours_.size());
-    if (inner.rank() >= seats) {
+    const int sharers = static_cast<int>(neighbours_.size());
+    if (inner.rank() >= sharers) {
       return remote;
     }
     return std::make_shared<SharedMemoryTransport>(
-        std::make_shared<SharedSegment>(dup(file_), inner.rank(), seats), neighbours_, remote);
+        std::make_shared<SharedSegment>(dup(file_), inner.rank(), sharers, bytesPerRank_),
+        neighbours_, remote);
   }
 
  private:
   int file_;
+  int64_t bytesPerRank_;
   std::vector<int> neighbours_;
 };
 
-// Twice over, so that what one call leaves in the window meets the next.
-void expectBitsOfMessages(Job& job, int seats, int64_t bytesPerSeat, Algorithm algorithm, Op op) {
+// Twice over, so that what one call leaves in the buffers meets the next.
+void expectBitsOfMessages(Job& job, int sharers, int64_t bytesPerRank, Algorithm algorithm, Op op) {
   auto data = job.data;
   job.run(algorithm, {op});
   job.run(algorithm, {op});
 
-  const Host host(seats, seats * bytesPerSeat);
+  const Host host(sharers, bytesPerRank);
   ThreadNetwork(job.network.size()).run([&](Transport& inner) {
     const auto transport = host.join(inner);
     CpuDevice device;
@@ -72,17 +74,17 @@ void expectBitsOfMessages(Job& job, int seats, int64_t bytesPerSeat, Algorithm a
 }  // namespace
 
 TEST_CASE("shared memory of any size gives the bits that messages give") {
-  const auto [ranks, seats] = GENERATE(table<int, int>({{2, 2}, {3, 3}, {8, 8}, {9, 9}, {5, 3}}));
-  const int64_t bytesPerSeat = GENERATE(9000, 1 << 20, 5 << 20);
+  const auto [ranks, sharers] = GENERATE(table<int, int>({{2, 2}, {3, 3}, {8, 8}, {9, 9}, {5, 3}}));
+  const int64_t bytesPerRank = GENERATE(500, 9000, 1 << 20, 5 << 20);
   const auto [algorithm, op] = GENERATE(table<Algorithm, Op>({{Algorithm::Tree, Op::Adasum},
                                                               {Algorithm::Tree, Op::Average},
                                                               {Algorithm::Ring, Op::Adasum}}));
-  CAPTURE(ranks, seats, bytesPerSeat, algorithm, op);
+  CAPTURE(ranks, sharers, bytesPerRank, algorithm, op);
   Job job(ranks, DType::F32, {5, 0, 120001, 1, 0, 64, 30000, 0});
-  expectBitsOfMessages(job, seats, bytesPerSeat, algorithm, op);
+  expectBitsOfMessages(job, sharers, bytesPerRank, algorithm, op);
 }
 
-TEST_CASE("so it does where the pieces go round the window's slots several times") {
+TEST_CASE("so it does where the pieces go round the slots several times") {
   const int ranks = GENERATE(2, 3);
   const Op op = GENERATE(Op::Adasum, Op::Max);
   CAPTURE(ranks, op);
@@ -95,12 +97,13 @@ TEST_CASE("so it does where the pieces go round the window's slots several times
 TEST_CASE("so it does where only some stages lie inside the host") {
   std::mt19937 random(GENERATE(range(0, 24)));
   const int ranks = 3 + static_cast<int>(random() % 16);
-  const int seats = 2 + static_cast<int>(random() % (ranks - 1));
+  const int sharers = 2 + static_cast<int>(random() % (ranks - 1));
   const auto algorithm = random() % 2 == 0 ? Algorithm::Tree : Algorithm::Hierarchical;
   Job job(ranks, random() % 2 == 0 ? DType::F64 : DType::BF16, {3, 0, 25001, 64});
-  std::ranges::generate(job.nodes, [&, rank = 0]() mutable { return std::max(0, ++rank - seats); });
-  CAPTURE(ranks, seats, algorithm, job.dtype);
-  expectBitsOfMessages(job, seats, 4 << 20, algorithm, Op::Adasum);
+  std::ranges::generate(job.nodes,
+                        [&, rank = 0]() mutable { return std::max(0, ++rank - sharers); });
+  CAPTURE(ranks, sharers, algorithm, job.dtype);
+  expectBitsOfMessages(job, sharers, 4 << 20, algorithm, Op::Adasum);
 }
 
 TEST_CASE("a wait in shared memory ends when the peer leaves or time is up") {
@@ -114,7 +117,7 @@ TEST_CASE("a wait in shared memory ends when the peer leaves or time is up") {
       return;
     }
     for (const int milliseconds : {20, 60000}) {
-      transport->setPatience({std::chrono::milliseconds(milliseconds)});
+      transport->setWaitLimits({std::chrono::milliseconds(milliseconds)});
       try {
         std::byte byte{};
         transport->exchange({}, std::array{Message{1, &byte, 1}});

@@ -2,7 +2,7 @@
 // only because no call blocks the host.
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 
-#include "backend/backend.h"
+#include "backend/c10d/backend.h"
 #include "support/thread_backends.h"
 
 #undef CHECK  // c10's logging has one too
@@ -45,33 +45,43 @@ at::Tensor read(const at::Tensor& tensor) {
   return values;
 }
 
-struct TwoRanks {
-  explicit TwoRanks(bool useNccl = true, bool blockingWait = false,
-                    Algorithm algorithm = Algorithm::Tree, bool watchdog = false) {
+struct GroupSettings {
+  int size = 2;
+  bool useNccl = true;
+  bool blockingWait = false;
+  bool watchdog = false;
+  Algorithm algorithm = Algorithm::Tree;
+};
+
+struct Ranks {
+  explicit Ranks(const GroupSettings& settings = {})
+      : hostNetwork(settings.size), deviceNetwork(settings.size) {
     const auto store = c10::make_intrusive<c10d::HashStore>();
-    for (int rank = 0; rank < 2; ++rank) {
-      nccl[rank] = c10::make_intrusive<ThreadNccl>(deviceNetwork, rank);
+    for (int rank = 0; rank < settings.size; ++rank) {
+      nccl.push_back(c10::make_intrusive<ThreadNccl>(deviceNetwork, rank));
       const auto gloo = c10::make_intrusive<ThreadGloo>(hostNetwork, rank);
       const std::function<BackendPtr()> makeNccl = [this, rank] { return nccl[rank]; };
-      ranks[rank] = c10::make_intrusive<Backend>(
-          Backend::Setup{.store = store,
-                         .timeout = 20s,
-                         .settings = {.algorithm = algorithm,
-                                      .nodeOfRank = {0, 1},
-                                      .blockingWait = blockingWait,
-                                      .watchdog = watchdog},
-                         .native = gloo,
-                         .transport = std::make_shared<GlooTransport>(gloo),
-                         .accelerator = queueAccelerator(),
-                         .makeNccl = useNccl ? makeNccl : nullptr});
+      ranks.push_back(c10::make_intrusive<Backend>(
+          Membership{.store = store,
+                     .library = gloo,
+                     .transport = std::make_shared<GlooTransport>(gloo),
+                     .makeNccl = settings.useNccl ? makeNccl : nullptr,
+                     .accelerator = queueAccelerator(),
+                     .nodeOfRank = std::vector<int>(settings.size),
+                     .timeout = 20s,
+                     .algorithm = settings.algorithm,
+                     .blockingWait = settings.blockingWait,
+                     .watchdog = settings.watchdog}));
     }
     // Except the first, which waits for all ranks before it starts NCCL.
-    const auto start = [this](int rank) { adasum(rank, {upload(at::ones({1}), rank)})->wait(20s); };
-    const std::jthread other(start, 1);
-    start(0);
+    std::vector<std::jthread> threads;
+    for (int rank = 0; rank < settings.size; ++rank) {
+      threads.emplace_back(
+          [this, rank] { adasum(rank, {upload(at::ones({1}), rank)})->wait(20s); });
+    }
   }
 
-  ~TwoRanks() {
+  ~Ranks() {
     for (auto& rank : ranks) {
       rank->shutdown();
       rank.reset();
@@ -83,10 +93,10 @@ struct TwoRanks {
     return ranks[rank]->groupedAllReduce(tensors, {adasumOp()});
   }
 
-  ThreadNetwork hostNetwork{2};
-  ThreadNetwork deviceNetwork{2};
-  std::array<c10::intrusive_ptr<ThreadNccl>, 2> nccl;
-  std::array<c10::intrusive_ptr<Backend>, 2> ranks;
+  ThreadNetwork hostNetwork;
+  ThreadNetwork deviceNetwork;
+  std::vector<c10::intrusive_ptr<ThreadNccl>> nccl;
+  std::vector<c10::intrusive_ptr<Backend>> ranks;
 };
 
 at::Tensor inputOf(int rank) {
@@ -131,13 +141,13 @@ const std::vector<Scenario> kScenarios{
 // Rank 1's input is still behind the gate when both ranks have made the call.
 struct LatePeer {
   explicit LatePeer(const Scenario& scenario, bool blockingWait = false, bool watchdog = false)
-      : group(true, blockingWait, Algorithm::Tree, watchdog),
+      : group({.blockingWait = blockingWait, .watchdog = watchdog}),
         own{upload(inputOf(0), 0)},
         peer{upload(inputOf(1), 1)},
         work(scenario.call(*group.ranks[0], own)),
         peerWork(scenario.call(*group.ranks[1], peer)) {}
 
-  TwoRanks group;
+  Ranks group;
   Gate gate{1};
   Tensors own;
   Tensors peer;
@@ -210,14 +220,16 @@ TEST_CASE("a future is complete at once, and carries its events to whichever str
 TEST_CASE("a barrier completes only after earlier collectives on streams") {
   LatePeer late(kScenarios[GENERATE(0, 2, 3)]);
   const WorkPtr barrier = late.group.ranks[0]->barrier({});
+  const WorkPtr peers = late.group.ranks[1]->barrier({});
   CHECK_THROWS_WITH(barrier->wait(30ms), Contains("barrier"));
   late.gate.open();
   barrier->wait();
+  peers->wait();
   CHECK(late.work->isCompleted());
 }
 
 TEST_CASE("tensors that the caller drops stay safe from the allocator") {
-  TwoRanks group;
+  Ranks group;
   Gate gate(0);
   const at::Tensor kept = upload(inputOf(0), 0);
   const WorkPtr work = group.adasum(0, {kept});
@@ -229,18 +241,22 @@ TEST_CASE("tensors that the caller drops stay safe from the allocator") {
 }
 
 TEST_CASE("NCCL, staging through the host and the CPU give the same bits") {
-  const Algorithm algorithm = GENERATE(Algorithm::Tree, Algorithm::Ring);
-  const int64_t length = GENERATE(10, 200000);
+  // On 2 ranks, the ring runs as the tree.
+  const auto [algorithm, size] = GENERATE(
+      table<Algorithm, int>({{Algorithm::Tree, 2}, {Algorithm::Tree, 3}, {Algorithm::Ring, 3}}));
+  const int64_t length = GENERATE(10, 600000);  // the second is several of the ring's chunks
   const bool strided = GENERATE(false, true);
   const bool useNccl = GENERATE(true, false);
-  CAPTURE(algorithm, length, strided, useNccl);
-  TwoRanks group(useNccl, false, algorithm);
+  CAPTURE(algorithm, size, length, strided, useNccl);
+  Ranks group({.size = size, .useNccl = useNccl, .algorithm = algorithm});
   at::manual_seed(0);
-  std::array<Tensors, 2> onHost;
-  std::array<Tensors, 2> onDevice;
+  TensorLists onHost(size);
+  TensorLists onDevice(size);
   std::vector<WorkPtr> works;
-  for (int rank = 0; rank < 2; ++rank) {
+  for (int rank = 0; rank < size; ++rank) {
     onHost[rank] = {at::randn({length}), at::randn({3}, at::kDouble), at::randn({50, 7})};
+    // Whatever does not wait for the rank's own stream reads its input too soon.
+    enqueue(queueDevice(rank), [rank] { std::this_thread::sleep_for(10ms * rank); });
     for (const at::Tensor& tensor : onHost[rank]) {
       onDevice[rank].push_back(upload(tensor.clone(), rank));
     }
@@ -252,13 +268,33 @@ TEST_CASE("NCCL, staging through the host and the CPU give the same bits") {
     works.push_back(group.adasum(rank, onHost[rank]));
   }
   std::ranges::for_each(works, [](const WorkPtr& work) { work->wait(); });
-  for (size_t i = 0; i < 3; ++i) {
-    CHECK((read(onDevice[0][i]).equal(onHost[0][i]) && read(onDevice[1][i]).equal(onHost[0][i])));
+  for (int rank = 0; rank < size; ++rank) {
+    for (size_t i = 0; i < 3; ++i) {
+      CHECK(read(onDevice[rank][i]).equal(onHost[0][i]));
+    }
   }
+  const ThreadNetwork& network = useNccl ? group.deviceNetwork : group.hostNetwork;
+  CHECK(std::ssize(network.traffic(0).bytesTo) == (algorithm == Algorithm::Ring ? 1 : size - 1));
+}
+
+TEST_CASE("a batch that raises leaves no call held back") {
+  Ranks group;
+  std::array tensors{Tensors{upload(inputOf(0), 0)}, Tensors{upload(inputOf(1), 1)}};
+  for (int rank = 0; rank < 2; ++rank) {
+    Backend& backend = *group.ranks[rank];
+    backend.startCoalescing();
+    CHECK(!sendOrReceive(backend, tensors[rank]));
+    Tensors none;
+    CHECK_THROWS_WITH(backend.broadcast(none, {}), Contains("no tensors"));
+  }
+  const std::array works{group.ranks[0]->broadcast(tensors[0], {}),
+                         group.ranks[1]->broadcast(tensors[1], {})};
+  std::ranges::for_each(works, [](const WorkPtr& work) { work->wait(10s); });
+  CHECK(read(tensors[1][0]).equal(inputOf(1)));
 }
 
 TEST_CASE("ranks that disagree on a stream get an error, and so does their next call") {
-  TwoRanks group;
+  Ranks group;
   const std::array works{group.adasum(0, {upload(at::ones({2, 3}), 0)}),
                          group.adasum(1, {upload(at::ones({3, 2}), 1)})};
   for (int rank = 0; rank < 2; ++rank) {
@@ -301,7 +337,7 @@ TEST_CASE("the watchdog fails a call that never ends and frees its stream, unles
 TEST_CASE("leaving out any one stream wait gives a wrong result", "[race]") {
   const int dropped = GENERATE(0, 1, 2, 3, 4);
   CAPTURE(dropped);
-  TwoRanks group;
+  Ranks group;
   const Tensors tensors{upload(at::zeros({2}), 0), upload(inputOf(1), 1)};
   const auto reduce = [&] {
     const std::array works{group.adasum(0, {tensors[0]}), group.adasum(1, {tensors[1]})};

@@ -11,7 +11,7 @@ import hypothesis
 import pytest
 import torch
 
-from torch_adasum import _mpi_job
+from torch_adasum._group import mpi
 from workers import TRANSPORTS, MpiWorkers, Workers
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -37,7 +37,7 @@ def pools():
 
 @pytest.fixture(scope="module")
 def workers(request, pools):
-    if request.param == "mpi" and not _mpi_job.is_built():
+    if request.param == "mpi" and not mpi.is_built():
         pytest.skip("this build has no MPI")
     return pools[request.param]
 

@@ -40,6 +40,12 @@ def hierarchical(inputs, per_node):
     return tree([node.mean(0) for node in stacked.split(per_node)])
 
 
+def combined(inputs, algorithm, per_node):
+    if algorithm == "hierarchical":
+        return hierarchical(inputs, per_node)
+    return ring(inputs) if algorithm == "ring" else tree(inputs)
+
+
 def gradients(size, shape, dtype=torch.float32, seed=0, scale=1.0):
     """Every rank's input: a shared direction, and noise of its own."""
     generator = torch.Generator().manual_seed(seed)
@@ -48,11 +54,22 @@ def gradients(size, shape, dtype=torch.float32, seed=0, scale=1.0):
     return [((shared + 1.8 * each - 0.9) * scale).to(dtype) for each in noise]
 
 
+def assert_elements(result, expected, magnitudes, tolerance):
+    """Each element may be off by `tolerance` times its own magnitude."""
+    result = widen([result])[0]
+    assert result.shape == expected.shape
+    wrong = ~((result - expected).abs() <= tolerance * magnitudes)
+    assert not wrong.any(), (
+        f"{wrong.sum()} of {wrong.numel()} elements are wrong, first {wrong.nonzero()[0].tolist()}:"
+        f" {result[wrong][0].item()} for {expected[wrong][0].item()}"
+    )
+
+
 def assert_adasum(result, inputs, expected=None, slack=1):
     expected = tree(inputs) if expected is None else expected
-    largest = max(each.norm() for each in [*widen(inputs), expected])
-    error = (widen([result])[0] - expected).norm()
-    assert error <= slack * TOLERANCE[result.dtype] * largest
+    # Rounding follows the terms of a sum, which may cancel.
+    magnitudes = functools.reduce(torch.maximum, map(torch.abs, widen(inputs)), expected.abs())
+    assert_elements(result, expected, magnitudes, slack * TOLERANCE[result.dtype])
 
 
 def everyones(value, group=None):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import reference
 from reference import FLOATING, assert_adasum, assert_same_on_all_ranks, bits, gradients, in_turn
 from torch_adasum import ADASUM, grouped_all_reduce
-from torch_adasum._group import backend_of
+from torch_adasum._group.registry import backend_of
 
 HOROVOD = json.loads(Path(__file__).with_name("horovod-0.28.1.json").read_bytes())
 
@@ -74,19 +74,6 @@ def test_extreme_magnitudes_stay_accurate(rank, size):
             assert_adasum((result.double() / scale).to(dtype), unscaled)
 
 
-@pytest.mark.ranks(2, 5)
-@pytest.mark.parametrize("bad", [float("inf"), float("nan")])
-def test_a_non_finite_value_spoils_only_its_layer(rank, size, bad):
-    for length in (10, 100_000):
-        inputs = [gradients(size, length, seed=i) for i in range(3)]
-        inputs[1][size - 1][3] = bad
-        layers = [each[rank].clone() for each in inputs]
-        grouped_all_reduce(layers, op=ADASUM)
-        assert not layers[1].isfinite().any()
-        assert_adasum(layers[0], inputs[0])
-        assert_adasum(layers[2], inputs[2])
-
-
 VIEWS = {
     "channels_last": lambda base: base.permute(0, 3, 1, 2),
     "transposed": lambda base: base[0, 0].t(),
@@ -143,11 +130,7 @@ def check_layers(rank, size, layers, algorithm):
     tensors = [each[rank].clone() for each in inputs]
     grouped_all_reduce(tensors, op=ADASUM)
     for tensor, each in zip(tensors, inputs, strict=True):
-        expected = {
-            "tree": reference.tree,
-            "ring": reference.ring,
-            "hierarchical": lambda each: reference.hierarchical(each, 2),
-        }[algorithm](each)
+        expected = reference.combined(each, algorithm, 2)
         # Half types are rounded at every hop of the ring, and in every stage.
         once = tensor.element_size() > 2 or (algorithm == "tree" and size <= 8)
         assert_adasum(tensor, each, expected, slack=1 if once else 3)

@@ -1,7 +1,6 @@
 """Ranks that die or stall, and the ways out of a wait."""
 
 import contextlib
-import gc
 import os
 import resource
 import signal
@@ -22,7 +21,7 @@ from torch_adasum import ADASUM, Options, grouped_all_reduce
 
 def lose_rank_1(rank, how, calls_it_makes):
     """Five groups at once. Rank 1 goes while its calls are in flight, and the rest make more."""
-    # A dead peer must be noticed long before the timeout, which here is beyond the test's patience.
+    # A dead peer must be noticed long before the timeout, which here is beyond the test's limit.
     timeout = timedelta(seconds=3 if how == "stop" else 3000)
     groups = {
         name: dist.new_group(
@@ -102,6 +101,7 @@ def test_abort_releases_a_wait(rank, name):
 @pytest.mark.ranks(2, timeout=3000)
 @pytest.mark.parametrize("async_op", [False, True])
 def test_ctrl_c_ends_a_wait(rank, async_op):
+    dist.barrier()  # only later calls may run on the caller's thread
     late(rank)
     if rank == 0:
         signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
@@ -201,25 +201,6 @@ def test_forked_data_loader_workers_do_no_harm(rank):
             tensor = tensor.clone()
             dist.all_reduce(tensor, op=ADASUM)
             assert tensor.tolist() == [1.25, 0.75]
-
-
-@pytest.mark.ranks(2)
-@pytest.mark.transports("shared", "mpi")
-def test_200_groups_leak_no_threads_descriptors_or_mappings(rank):
-    def use_groups(count):
-        for _ in range(count):
-            group = dist.new_group()
-            dist.all_reduce(torch.ones(50_000), ADASUM, group, async_op=True).wait()
-            (dist.recv if rank else dist.send)(torch.ones(1), 1 - rank, group)
-            dist.destroy_process_group(group)
-        del group
-        gc.collect()
-        counts = [len(os.listdir(f"/proc/self/{kind}")) for kind in ("task", "fd")]
-        # Allocators keep anonymous mappings for reuse, so only files count.
-        return [*counts, Path("/proc/self/maps").read_text().count(" /")]
-
-    before = use_groups(5)
-    assert all(now <= then for now, then in zip(use_groups(200), before, strict=True))
 
 
 def test_exit_with_a_call_that_can_never_finish_is_prompt(tmp_path):

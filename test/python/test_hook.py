@@ -210,7 +210,7 @@ def test_grad_scaler_gives_the_unscaled_and_clipped_reference(rank, size):
     scaler.unscale_(torch.optim.SGD(ddp.parameters(), 1))
     clip_grad_norm_(ddp.parameters(), norm / 2)
     for parameter, gradient in zip(ddp.parameters(), expected, strict=True):
-        assert (parameter.grad - gradient / 2).norm() < 1e-4 * gradient.norm()
+        torch.testing.assert_close(parameter.grad, gradient / 2, rtol=1e-4, atol=1e-7)
 
 
 @pytest.mark.ranks(2)

@@ -8,9 +8,10 @@ import pytest
 import torch.distributed as dist
 
 from launch import mpirun, script
-from torch_adasum import Options, _mpi_job
+from torch_adasum import Options
+from torch_adasum._group import mpi
 
-needs_mpi = pytest.mark.skipif(not _mpi_job.is_built(), reason="this build has no MPI")
+needs_mpi = pytest.mark.skipif(not mpi.is_built(), reason="this build has no MPI")
 
 
 @needs_mpi
@@ -76,10 +77,10 @@ def test_a_rank_that_fails_ends_the_job(tmp_path, end):
 @pytest.mark.ranks(1)
 def test_errors_say_what_to_do():
     assert "OMPI_COMM_WORLD_SIZE" not in os.environ
-    if _mpi_job.is_built():
+    if mpi.is_built():
         with pytest.raises(RuntimeError, match=r"no MPI launcher.*mpirun -n 4"):
             dist.new_group(pg_options=Options(transport="mpi"))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_mpi_job, "_MODULE", "torch_adasum._absent")
+        patch.setattr(mpi, "_MODULE", "torch_adasum._absent")
         with pytest.raises(RuntimeError, match=r"has no MPI.*libopenmpi-dev.*pip install"):
             dist.new_group(pg_options=Options(transport="mpi"))

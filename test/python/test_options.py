@@ -6,7 +6,8 @@ import torch
 import torch.distributed as dist
 
 import reference
-from torch_adasum import ADASUM, Options, _group
+from torch_adasum import ADASUM, Options
+from torch_adasum._group import creation
 from torch_adasum._options import resolve
 
 pytestmark = pytest.mark.transports("shared")
@@ -84,7 +85,7 @@ def test_nccl_cannot_be_demanded_without_a_gpu():
 
 @pytest.mark.ranks(2)
 def test_hierarchical_on_one_node_warns_once_that_it_is_a_mean(rank):
-    _group._warned_of_single_node = False
+    creation._warned_of_single_node = False
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         groups = [dist.new_group(pg_options=Options(algorithm="hierarchical")) for _ in range(2)]
@@ -110,6 +111,6 @@ def test_nodes_are_found_by_host_and_need_not_be_consecutive(rank, size):
 @pytest.mark.transports("shared")
 def test_releases_that_cannot_work_together_say_so(rank):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("torch_adasum._group._PROTOCOL", rank)
+        patch.setattr(creation, "_PROTOCOL", rank)
         with pytest.raises(ValueError, match="same protocol version"):
             dist.new_group()

@@ -12,11 +12,15 @@ from torch_adasum import ADASUM, Options, grouped_all_reduce
 pytestmark = pytest.mark.transports("gloo")
 
 
+def segment_files():
+    files = Path("/proc/self/fd").iterdir()
+    return [each for each in files if "memfd:adasum" in str(each.resolve())]
+
+
 def segments():
-    """The sizes of the segments that this process has mapped."""
-    lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if "adasum-" in line]
-    spans = [line.split()[0].split("-") for line in lines if "memfd" in line]
-    return [int(end, 16) - int(begin, 16) for begin, end in spans]
+    """The memory behind each segment that this process has open."""
+    assert Path("/proc/self/maps").read_text().count("memfd:adasum") == len(segment_files())
+    return [512 * each.stat().st_blocks for each in segment_files()]
 
 
 def sharing():
@@ -40,21 +44,17 @@ def assert_same_bits_as_over_sockets(group, rank, size):
 @pytest.mark.ranks(2, 3)
 @pytest.mark.parametrize("limit", [None, 2 << 20, 400 << 10, 4096])
 def test_less_memory_means_a_smaller_segment_or_none_and_the_same_bits(rank, size, limit):
+    group = sharing()
+    assert segments() == [4096]
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    allocate = os.posix_fallocate
-
-    def within_limit(*arguments):
-        resource.setrlimit(resource.RLIMIT_FSIZE, (limit or limits[0], limits[1]))
-        try:
-            allocate(*arguments)
-        finally:
-            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(os, "posix_fallocate", within_limit)
-        group = sharing()
-    assert len(segments()) == (limit != 4096)
-    assert all(each <= (limit or each) for each in segments())
+    dist.barrier()
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit or limits[0], limits[1]))
+    try:
+        dist.barrier(group)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    most = limit or size * (6 << 20)
+    assert most / 2 < segments()[0] <= most
     assert_same_bits_as_over_sockets(group, rank, size)
 
 
@@ -84,9 +84,7 @@ def test_the_segment_is_private_nameless_and_carries_the_payload(rank):
 
     before = set(os.listdir("/dev/shm"))
     group = sharing()
-    (file,) = [
-        each for each in Path("/proc/self/fd").iterdir() if "memfd:adasum" in str(each.resolve())
-    ]
+    (file,) = segment_files()
     assert (file.stat().st_mode & 0o777, file.stat().st_nlink) == (0o600, 0)
     assert set(os.listdir("/dev/shm")) <= before
 

@@ -123,7 +123,7 @@ def test_a_short_mix(workers):
 @pytest.mark.soak
 @pytest.mark.transports("shared")
 def test_100_000_calls_in_flat_memory(workers):
-    memory = workers.run(3, mix, {"rank": None, "calls": 100_000, "rounds": 10}, patience=3000)
+    memory = workers.run(3, mix, {"rank": None, "calls": 100_000, "rounds": 10}, limit=3000)
     print(f"MiB resident and allocated after each tenth, by rank: {memory}")
     for each in memory.values():
         resident, allocated = zip(*each, strict=True)
@@ -132,7 +132,7 @@ def test_100_000_calls_in_flat_memory(workers):
 
 
 @pytest.mark.soak
-@pytest.mark.ranks(2, timeout=600, patience=900)
+@pytest.mark.ranks(2, timeout=600, limit=900)
 def test_more_than_2_to_the_31_elements(rank):
     # Each rank's slice, and so each message, is longer than 2 GiB too.
     tensor = torch.zeros(2**31 + 128, dtype=torch.bfloat16)

@@ -177,6 +177,13 @@ def test_a_barrier_completes_after_earlier_collectives():
     assert all(work.is_completed() for work in works)
 
 
+@pytest.mark.ranks(2)
+def test_a_barrier_against_another_call_is_an_error_on_both(rank):
+    with pytest.raises(dist.DistBackendError, match="ALLREDUCE on rank 0; BARRIER on rank 1"):
+        dist.barrier() if rank else dist.all_reduce(torch.ones(1), ADASUM)
+    dist.barrier()
+
+
 @pytest.mark.ranks(3)
 def test_monitored_barrier_names_the_missing_rank(rank):
     if torch.__version__ < "2.13":

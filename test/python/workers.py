@@ -1,5 +1,6 @@
 """Worker processes that live across tests. Each test gets a new process group on them."""
 
+import contextlib
 import importlib
 import multiprocessing
 import os
@@ -17,8 +18,10 @@ import torch.distributed as dist
 
 import torch_adasum as adasum
 from launch import MPIRUN
+from torch_adasum._group import mpi
 
-PATIENCE = 60
+SECONDS_FOR_A_TEST = 60
+SECONDS_TO_START = 120
 MOST_MPI_RANKS = 9
 TRANSPORTS = {
     "shared": {},
@@ -83,6 +86,20 @@ class Workers:
             process.join()
         self.processes, self.connections = [], []
 
+    @contextlib.contextmanager
+    def running(self, size):
+        """A pool that has broken, in a test, between two or while starting, is started anew."""
+        try:
+            if wait(self.connections, 0):  # idle workers say nothing, unless they have died
+                self.stop()
+            self.start(size)
+            yield
+        except pytest.skip.Exception:
+            raise
+        except BaseException:
+            self.stop()
+            raise
+
     def run(
         self,
         size,
@@ -91,15 +108,14 @@ class Workers:
         backend="adasum",
         timeout=60,
         victim=None,
-        patience=PATIENCE,
+        limit=SECONDS_FOR_A_TEST,
         **options,
     ):
         """Calls `function` on every rank and returns the results by rank.
 
         The rank `victim` is expected never to return.
         """
-        self.start(size)
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, self.running(size):
             for rank in range(size):
                 own = {"rank": rank} if "rank" in (arguments or {}) else {}
                 job = {
@@ -115,19 +131,15 @@ class Workers:
                     "transport": self.transport,
                 }
                 self.connections[rank].send(job)
-            try:
-                results = self.collect([rank for rank in range(size) if rank != victim], patience)
-            except BaseException:
-                self.stop()
-                raise
+            results = self.collect([rank for rank in range(size) if rank != victim], limit)
         if victim is not None:
             self.stop()
         return results
 
-    def collect(self, ranks, patience):
+    def collect(self, ranks, limit):
         results, failures, skip = {}, [], None
         waiting = {self.connections[rank]: rank for rank in ranks}
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + limit
         while waiting and (ready := wait(list(waiting), deadline - time.monotonic())):
             for connection in ready:
                 rank = waiting.pop(connection)
@@ -161,19 +173,18 @@ class MpiWorkers(Workers):
         return Workers.run(job, size, *arguments, **keywords)
 
     def start(self, size):
-        if self.processes:
-            return
-        with Listener(family="AF_UNIX") as listener:
-            command = [
-                *MPIRUN,
-                "-n",
-                str(self.ranks),
-                sys.executable,
-                __file__,
-                listener.address,
-            ]
+        if not self.processes:
+            try:
+                self.launch()
+            except TimeoutError:  # a busy machine gets a second try
+                self.stop()
+                self.launch()
+
+    def launch(self):
+        with Listener(family="AF_UNIX", backlog=self.ranks) as listener:
+            command = [*MPIRUN, "-n", str(self.ranks), sys.executable, __file__, listener.address]
             self.processes = [subprocess.Popen(command)]
-            listener._listener._socket.settimeout(PATIENCE)
+            listener._listener._socket.settimeout(SECONDS_TO_START)
             self.connections = [listener.accept() for _ in range(self.ranks)]
 
     def stop(self):
@@ -184,5 +195,5 @@ class MpiWorkers(Workers):
 
 
 if __name__ == "__main__":
-    adasum._mpi_job.rank()  # starting MPI takes all of its ranks
+    mpi.rank()  # starting MPI takes all of its ranks
     serve(Client(sys.argv[1]))

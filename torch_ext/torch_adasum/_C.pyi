@@ -14,27 +14,31 @@ class Algorithm(Enum):
 class Transport: ...
 
 class SharedSegment:
-    def __init__(self, file: int, seat: int, seats: int) -> None: ...
+    def __init__(self, file: int, local_rank: int, local_size: int) -> None: ...
 
 def gloo_transport(
     gloo: _Backend, segment: SharedSegment | None, neighbours: Sequence[int]
 ) -> Transport: ...
 
-class Backend(_Backend):
+class Membership:
     def __init__(
         self,
         *,
         store: dist.Store,
-        timeout: timedelta,
-        algorithm: Algorithm,
-        node_of_rank: Sequence[int],
-        blocking_wait: bool,
-        watchdog: bool,
-        native: _Backend,
+        library: _Backend,
         transport: Transport,
         make_nccl: Callable[[], _Backend] | None,
         split: Callable[[dist.Store, list[int], str, timedelta], _Backend],
+        node_of_rank: Sequence[int],
+        timeout: timedelta,
+        algorithm: Algorithm,
+        blocking_wait: bool,
+        watchdog: bool,
     ) -> None: ...
+
+class Backend(_Backend):
+    def __init__(self, membership: Membership) -> None: ...
+    def replace(self, membership: Membership) -> None: ...
     def grouped_all_reduce(
         self,
         tensors: Iterable[torch.Tensor],
@@ -45,7 +49,7 @@ class Backend(_Backend):
         awaited: bool = False,
     ) -> dist.Work: ...
     def scratch_bytes(self) -> int: ...
-    def close(self, patience: timedelta) -> None: ...
+    def close(self, grace: timedelta) -> None: ...
     @property
     def closed(self) -> bool: ...
 

@@ -4,14 +4,14 @@ from importlib.metadata import version
 
 import torch.distributed as dist
 
-from torch_adasum import _mpi_job
+from torch_adasum._group import mpi
 from torch_adasum._native import BUILD, C
 
 architectures = BUILD["cuda_architectures"]
 transports = ["gloo", "shared-memory"]
 if architectures and dist.is_nccl_available():
     transports.append("nccl")
-if _mpi_job.is_built():
+if mpi.is_built():
     transports.append("mpi")
 print(f"torch-adasum:        {version('torch-adasum')}")
 print(f"built for torch:     {BUILD['torch']}")

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from torch_adasum._group import backend_of
+from torch_adasum import _compat
+from torch_adasum._group.registry import backend_of
 from torch_adasum._native import C
 
 ReduceOp = dist.ReduceOp | dist.ReduceOp.RedOpType
@@ -68,8 +69,8 @@ def grouped_all_reduce(
     if torch.compiler.is_compiling():
         eager: Any = torch.compiler.disable(grouped_all_reduce)
         return eager(tensors, op, group, async_op, prescale_factor, postscale_factor)  # type: ignore[no-any-return]
-    if dist.distributed_c10d._rank_not_in_group(group):
-        dist.distributed_c10d._warn_not_in_group("grouped_all_reduce")
+    if _compat.is_not_member(group):
+        _compat.warn_not_member("grouped_all_reduce")
         return None
     work = backend_of(group).grouped_all_reduce(
         tensors, op, prescale_factor, postscale_factor, None, not async_op

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from torch_adasum import _checkpoint
-from torch_adasum._channel import Channel
+from torch_adasum import _stored
 from torch_adasum._collectives import ADASUM
-from torch_adasum._sparse import TouchedRows
+from torch_adasum._reduction.channel import Channel
+from torch_adasum._reduction.sparse import TouchedRows
 
 
 class HookState:
@@ -46,14 +46,14 @@ class HookState:
 
     def __getstate__(self) -> dict[str, Any]:
         return {
-            "version": _checkpoint.VERSION,
+            "version": _stored.VERSION,
             "default_group": self.process_group is None and not self._lost_its_group,
             "compression": self._channel.compression,
             "insight": self._channel.insight is not None,
         }
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
-        _checkpoint.check_version(stored)
+        _stored.check_version(stored)
         self._channel = Channel(None, ADASUM, stored["compression"], stored["insight"])
         self._lost_its_group = not stored["default_group"]
 

@@ -143,13 +143,13 @@ void CpuDevice::sumTables(const double* tables, int count, const GramTable& resu
   }
 }
 
-void CpuDevice::coefficients(const GramTable& table, const Weights& weights, double* rows,
-                             const Tally& tally) {
+void CpuDevice::coefficients(const GramTable& table, const Combination& combination, double* rows,
+                             const NormSums& sums) {
   for (int64_t segment = 0; segment < table.segments; ++segment) {
     double* row = rows + segment * table.inputs;
     const auto solve = [&](int inputs) __attribute__((always_inline)) {
-      std::copy_n(weights.begin(), inputs, row);
-      solveSegment({table.records, table.segments, inputs}, segment, row, tally);
+      std::copy_n(combination.weights.begin(), inputs, row);
+      solveSegment({table.records, table.segments, inputs}, segment, combination.op, row, sums);
     };
     table.inputs == 2 ? solve(2) : solve(table.inputs);  // a constant unrolls the rule's loops
   }
@@ -163,9 +163,10 @@ void CpuDevice::combine(const Operands& operands, const Combination& combination
         const double* weights = combination.segmentWeights != nullptr
                                     ? combination.segmentWeights + tile.segment * operands.count
                                     : combination.weights.data();
-        std::byte* echo =
-            combination.echo != nullptr ? combination.echo + tile.range.begin * size : nullptr;
-        loops_.combine(inputs, combination.op, weights, combination.scale, {own, echo});
+        std::byte* duplicate = combination.duplicate != nullptr
+                                   ? combination.duplicate + tile.range.begin * size
+                                   : nullptr;
+        loops_.combine(inputs, combination.op, weights, combination.scale, {own, duplicate});
       });
 }
 

@@ -22,8 +22,8 @@ class CpuDevice final : public Device {
   void copy(std::span<const Copy> copies) override;
   void gram(const Operands& operands, const GramTable& result) override;
   void sumTables(const double* tables, int count, const GramTable& result) override;
-  void coefficients(const GramTable& table, const Weights& weights, double* rows,
-                    const Tally& tally) override;
+  void coefficients(const GramTable& table, const Combination& combination, double* rows,
+                    const NormSums& sums) override;
   void combine(const Operands& operands, const Combination& combination) override;
 
  private:

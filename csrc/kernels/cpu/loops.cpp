@@ -18,14 +18,15 @@ ADASUM_SHARED void produce(const LoopInputs& inputs, int count, const LoopOutput
     data[i] = groups.data[i];
   }
   T* const result = reinterpret_cast<T*>(outputs.result);
-  T* const echo = outputs.echo != nullptr ? reinterpret_cast<T*>(outputs.echo) : result;
+  T* const duplicate =
+      outputs.duplicate != nullptr ? reinterpret_cast<T*>(outputs.duplicate) : result;
   const auto step = [&](int64_t at) ADASUM_INLINE {
     for (int i = 0; i < count; ++i) {
       prefetchAhead(data[i] + at);
     }
     compute(data, at, [&](int64_t lane, auto vector) ADASUM_INLINE {
       write(result + at + lane, vector);
-      write(echo + at + lane, vector);
+      write(duplicate + at + lane, vector);
     });
   };
   if constexpr (kMost == 2 && sizeof(T) > 2) {
@@ -40,8 +41,13 @@ ADASUM_SHARED void produce(const LoopInputs& inputs, int count, const LoopOutput
     compute(groups.tail, 0,
             [&](int64_t lane, auto vector) ADASUM_INLINE { write(last + lane, vector); });
     copyFew(result + groups.whole, last, groups.rest);
-    copyFew(echo + groups.whole, last, groups.rest);
+    copyFew(duplicate + groups.whole, last, groups.rest);
   }
+}
+
+// See kShrink. Taking both sums costs less than a branch on a vector.
+ADASUM_SHARED Doubles unlessOverflowed(Doubles sum, Doubles shrunkSum) {
+  return sum * 0.0 == 0.0 ? sum : shrunkSum * (1 / kShrink);
 }
 
 // N is the number of inputs where that is worth knowing at compile time, or else 0.
@@ -55,25 +61,30 @@ void combineFloating(const LoopInputs& inputs, const double* weights, double sca
   for (int i = 0; i < count; ++i) {
     w[i] = weights[i];
   }
+  const auto fold = [&](const T* const* from, int64_t at, double factor) ADASUM_INLINE {
+    const Wide first = load(from[0] + at);
+    Wide total{first.low * (w[0] * factor), first.high * (w[0] * factor)};
+    for (int i = 1; i < count; ++i) {
+      const Wide x = load(from[i] + at);
+      total.low = foldFloating(kOp, total.low, x.low * (w[i] * factor));
+      total.high = foldFloating(kOp, total.high, x.high * (w[i] * factor));
+    }
+    return scaled ? Wide{total.low * scale, total.high * scale} : total;
+  };
   produce<T, kMost>(inputs, count, outputs,
                     [&](const T* const* from, int64_t at, auto emit) ADASUM_INLINE {
 #pragma GCC unroll 4
                       for (int64_t lane = 0; lane < kLanes; lane += kWidth) {
-                        const Wide first = load(from[0] + at + lane);
-                        Wide total{first.low * w[0], first.high * w[0]};
-                        for (int i = 1; i < count; ++i) {
-                          const Wide x = load(from[i] + at + lane);
-                          total.low = foldFloating(kOp, total.low, x.low * w[i]);
-                          total.high = foldFloating(kOp, total.high, x.high * w[i]);
-                        }
-                        if (scaled) {
-                          total = {total.low * scale, total.high * scale};
-                        }
-                        if constexpr (std::is_same_v<T, double>) {
+                        const Wide total = fold(from, at + lane, 1);
+                        if constexpr (!std::is_same_v<T, double>) {
+                          emit(lane, roundTo(T{}, narrow(total)));
+                        } else if constexpr (kOp == Op::Sum) {
+                          const Wide shrunk = fold(from, at + lane, kShrink);
+                          emit(lane, unlessOverflowed(total.low, shrunk.low));
+                          emit(lane + kDoubles, unlessOverflowed(total.high, shrunk.high));
+                        } else {
                           emit(lane, total.low);
                           emit(lane + kDoubles, total.high);
-                        } else {
-                          emit(lane, roundTo(T{}, narrow(total)));
                         }
                       }
                     });
@@ -143,8 +154,8 @@ void combine(const LoopInputs& inputs, Op op, const double* weights, double scal
     visitIntegral(inputs.dtype, [&]<class T>(T) {
       combineIntegral(inputs, opFor(inputs.dtype, op), weights, scale,
                       reinterpret_cast<T*>(outputs.result));
-      if (outputs.echo != nullptr) {
-        std::memcpy(outputs.echo, outputs.result, inputs.length * sizeof(T));
+      if (outputs.duplicate != nullptr) {
+        std::memcpy(outputs.duplicate, outputs.result, inputs.length * sizeof(T));
       }
     });
     return;

@@ -18,7 +18,7 @@ struct LoopInputs {
 // Each may be one of the inputs.
 struct LoopOutputs {
   std::byte* result;
-  std::byte* echo = nullptr;  // if set, gets the result too
+  std::byte* duplicate = nullptr;  // if set, gets the result too
 };
 
 struct Loops {

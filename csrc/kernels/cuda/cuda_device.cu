@@ -81,10 +81,10 @@ class CudaDevice final : public Device {
     launch(sumGramTables, ceilDiv(result.segments, kThreads), tables, count, result);
   }
 
-  void coefficients(const GramTable& table, const Weights& weights, double* rows,
-                    const Tally& tally) override {
-    launch(findCoefficients, ceilDiv(table.segments, kThreads), table, toKernel(weights), rows,
-           tally);
+  void coefficients(const GramTable& table, const Combination& combination, double* rows,
+                    const NormSums& sums) override {
+    launch(findCoefficients, ceilDiv(table.segments, kThreads), table, combination.op,
+           toKernel(combination.weights), rows, sums);
   }
 
   void combine(const Operands& operands, const Combination& combination) override {

@@ -146,11 +146,11 @@ static __global__ void sumGramTables(const double* tables, int count, GramTable 
   }
 }
 
-static __global__ void findCoefficients(GramTable table, KernelWeights weights, double* rows,
-                                        Tally tally) {
+static __global__ void findCoefficients(GramTable table, Op op, KernelWeights weights, double* rows,
+                                        NormSums sums) {
   const int64_t segment = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   if (segment < table.segments) {
-    solveSegment(table, segment, weights.values, tally);
+    solveSegment(table, segment, op, weights.values, sums);
     for (int i = 0; i < table.inputs; ++i) {
       rows[segment * table.inputs + i] = weights.values[i];
     }
@@ -206,15 +206,24 @@ __global__ void __launch_bounds__(kThreads)
     Chunk<T> result;
 #pragma unroll
     for (int e = 0; e < Chunk<T>::kLength; ++e) {
-      typename Arithmetic<T>::Value total = 0;
+      const auto fold = [&](double factor, T& to) {
+        typename Arithmetic<T>::Value total = 0;
 #pragma unroll
-      for (int i = 0; i < kMost; ++i) {
-        if (i < operands.count) {
-          total =
-              Arithmetic<T>::step(kSum ? Op::Sum : op, i == 0, total, chunks[i].values[e], w[i]);
+        for (int i = 0; i < kMost; ++i) {
+          if (i < operands.count) {
+            total = Arithmetic<T>::step(kSum ? Op::Sum : op, i == 0, total, chunks[i].values[e],
+                                        w[i] * factor);
+          }
+        }
+        Arithmetic<T>::finish(total, scale, to);
+      };
+      fold(1, result.values[e]);
+      if constexpr (kSum && std::is_same_v<T, double>) {
+        if (!std::isfinite(result.values[e])) {
+          fold(kShrink, result.values[e]);
+          result.values[e] /= kShrink;
         }
       }
-      Arithmetic<T>::finish(total, scale, result.values[e]);
     }
     own.store(at, result);
   });

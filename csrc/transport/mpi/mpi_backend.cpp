@@ -70,7 +70,7 @@ MpiBackend::MpiBackend(std::shared_ptr<Communicator> communicator,
 
 c10::intrusive_ptr<MpiWork> MpiBackend::begin(std::chrono::milliseconds timeout) const {
   auto work = c10::make_intrusive<MpiWork>();
-  work->timeout = timeout == c10d::kUnsetTimeout ? timeout_ : timeout;
+  work->timeout = timeout == c10d::kUnsetTimeout ? timeout_.load() : timeout;
   return work;
 }
 
@@ -238,12 +238,6 @@ WorkPtr MpiBackend::recv(Tensors& tensors, int peer, int tag) {
 
 WorkPtr MpiBackend::recvAnysource(Tensors& tensors, int tag) {
   return recv(tensors, -1, tag);
-}
-
-WorkPtr MpiBackend::barrier(const c10d::BarrierOptions& options) {
-  auto work = begin(options.timeout);
-  checkMpi(MPI_Ibarrier((*communicator_)[Communicator::kCollectives], work->requests.add()));
-  return poller_.follow(std::move(work));
 }
 
 // The plain barrier that follows it names the missing ranks.

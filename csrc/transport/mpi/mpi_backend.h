@@ -6,7 +6,7 @@
 
 namespace adasum {
 
-// The calls that HostCollectives builds on, over MPI. Tensors are contiguous.
+// The calls that HostCalls builds on, over MPI. Tensors are contiguous.
 class MpiBackend final : public c10d::Backend {
  public:
   using Tensors = std::vector<at::Tensor>;
@@ -35,7 +35,6 @@ class MpiBackend final : public c10d::Backend {
   WorkPtr send(Tensors& tensors, int peer, int tag) override;
   WorkPtr recv(Tensors& tensors, int peer, int tag) override;
   WorkPtr recvAnysource(Tensors& tensors, int tag) override;
-  WorkPtr barrier(const c10d::BarrierOptions& options) override;
   void monitoredBarrier(const c10d::BarrierOptions& options, bool waitAllRanks) override;
 
  private:
@@ -51,7 +50,7 @@ class MpiBackend final : public c10d::Backend {
   void checkRank(int64_t rank) const;
 
   std::shared_ptr<Communicator> communicator_;
-  std::chrono::milliseconds timeout_;
+  std::atomic<std::chrono::milliseconds> timeout_;
   Poller poller_;
 };
 

@@ -1,8 +1,6 @@
 #include "transport/mpi/mpi_transport.h"
 
-#include <stdexcept>
-
-#include "transport/pause.h"
+#include "common/clock.h"
 
 #if __has_include(<mpi-ext.h>)
 #include <mpi-ext.h>
@@ -15,7 +13,7 @@ MpiTransport::MpiTransport(std::shared_ptr<Communicator> communicator)
       communicator_(std::move(communicator)) {}
 
 Transport::Traits MpiTransport::traits() const {
-  Traits traits{.interruptible = true, .releasesOnFailure = false};
+  Traits traits{.interruptible = true, .releasesOnFailure = false, .messagesHaveFutures = true};
 #if MPIX_CUDA_AWARE_SUPPORT
   traits.takesDeviceMemory = MPIX_Query_cuda_support() != 0;
 #endif
@@ -43,12 +41,12 @@ void MpiTransport::await(Requests& requests) const {
   while (!requests.test()) {
     const auto waited = Clock::now() - begin;
     if (communicator_->broken()) {
-      throw std::runtime_error("this rank has disconnected");
+      throw Error({Failure::Kind::Disconnected});
     }
-    if (waited > patience().timeout) {
-      throw std::runtime_error(timedOutAfter(patience().timeout));
+    if (waited > waitLimits().timeout) {
+      throw Error(timedOut(waitLimits().timeout));
     }
-    patience().allowInterrupt(waited);
+    waitLimits().allowInterrupt(waited);
     pause(waited);
   }
 }

@@ -69,11 +69,11 @@ bool Poller::poll(const Entry& entry) {
   try {
     if (!work.requests.test()) {
       if (communicator_->broken()) {
-        throw std::runtime_error("this rank has disconnected");
+        throw Error({Failure::Kind::Disconnected});
       }
       if (std::chrono::floor<std::chrono::milliseconds>(Clock::now() - entry.started) >
           work.timeout) {
-        throw std::runtime_error(timedOutAfter(work.timeout));
+        throw Error(timedOut(work.timeout));
       }
       return false;
     }
@@ -81,7 +81,7 @@ bool Poller::poll(const Entry& entry) {
     work.requests.abandon();
     error = std::current_exception();
   }
-  finishers_.submit([work = entry.work, error] { work->complete(error); });
+  finisher_.post([work = entry.work, error] { work->complete(error); });
   return true;
 }
 

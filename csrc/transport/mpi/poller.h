@@ -4,9 +4,9 @@
 #include <thread>
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
+#include "common/clock.h"
+#include "common/serial_queue.h"
 #include "transport/mpi/communicator.h"
-#include "transport/pause.h"
-#include "transport/thread_pool.h"
 
 namespace adasum {
 
@@ -14,7 +14,6 @@ class MpiWork final : public c10d::Work {
  public:
   int sourceRank() const override { return requests.source; }
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future_; }
-  void abort() override {}  // it fails with its communicator
 
   void complete(const std::exception_ptr& error);
 
@@ -51,8 +50,8 @@ class Poller {
   std::condition_variable wake_;
   std::list<Entry> added_;
   bool stopping_ = false;
-  // A future's callback may wait for other work, so callbacks do not run on the polling thread.
-  ThreadPool finishers_{"adasum-finisher", SIZE_MAX};
+  // Copying results back may wait for a device, while other requests need polling.
+  SerialQueue finisher_{"adasum-finisher"};
   std::thread thread_{&Poller::run, this};
 };
 

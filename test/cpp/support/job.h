@@ -24,9 +24,9 @@ class CountingDevice final : public Device {
   void sumTables(const double* tables, int count, const GramTable& result) override {
     cpu_.sumTables(tables, count, result);
   }
-  void coefficients(const GramTable& table, const Weights& weights, double* rows,
-                    const Tally& tally) override {
-    cpu_.coefficients(table, weights, rows, tally);
+  void coefficients(const GramTable& table, const Combination& combination, double* rows,
+                    const NormSums& sums) override {
+    cpu_.coefficients(table, combination, rows, sums);
   }
   void combine(const Operands& operands, const Combination& combination) override {
     count(operands, operands.count);
@@ -89,10 +89,8 @@ struct Job {
               double slack = 1) const {
     for (size_t layer = 0; layer < inputs.size(); ++layer) {
       CAPTURE(layer);
-      const Vector expected = reference(inputs[layer]);
-      std::vector<Vector> scales = inputs[layer];
-      scales.push_back(expected);
-      REQUIRE(error(data[0][layer].values(), expected, scales) <= slack * tolerance(dtype));
+      REQUIRE(error(data[0][layer].values(), reference(inputs[layer]), inputs[layer]) <=
+              slack * tolerance(dtype));
       REQUIRE(std::ranges::all_of(
           data, [&](const auto& layers) { return layers[layer].bits() == data[0][layer].bits(); }));
     }

@@ -136,14 +136,18 @@ inline Vector gradient(int64_t length, unsigned layer, unsigned rank) {
   return values;
 }
 
-// |got - expected| over the largest of the inputs' norms.
+// The worst element's error, over the largest value that an input or the result has there.
 inline double error(const Vector& got, const Vector& expected, const std::vector<Vector>& inputs) {
-  long double largest = 0;
-  for (const Vector& input : inputs) {
-    largest = std::max(largest, dot(input, input));
+  long double worst = 0;
+  for (size_t i = 0; i < expected.size(); ++i) {
+    long double magnitude = std::abs(expected[i]);
+    for (const Vector& input : inputs) {
+      magnitude = std::max(magnitude, std::abs(input[i]));
+    }
+    const long double off = std::isnan(got.at(i)) ? INFINITY : std::abs(got[i] - expected[i]);
+    worst = std::max(worst, off == 0 ? 0 : off / magnitude);
   }
-  const Vector difference = mix(1, got, -1, expected);
-  return static_cast<double>(std::sqrt(dot(difference, difference) / (largest > 0 ? largest : 1)));
+  return static_cast<double>(worst);
 }
 
 inline double tolerance(DType dtype) {

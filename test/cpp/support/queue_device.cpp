@@ -5,11 +5,11 @@
 #include <torch/library.h>
 
 #include <future>
-#include <set>
+#include <map>
 
-#include "backend/fence.h"
+#include "backend/device/streams.h"
+#include "common/serial_queue.h"
 #include "kernels/cpu/cpu_device.h"
-#include "transport/thread_pool.h"
 
 namespace adasum::test {
 namespace {
@@ -20,7 +20,7 @@ constexpr int kDevices = 4;
 using Mark = std::shared_future<void>;
 
 std::mutex stateMutex;
-std::map<std::pair<int, c10::StreamId>, ThreadPool> queues;
+std::map<std::pair<int, c10::StreamId>, SerialQueue> queues;
 std::map<void*, std::vector<c10::Stream>> users;
 std::atomic<int> waitsUntilDrop = 0;
 thread_local c10::DeviceIndex activeDevice = 0;
@@ -28,8 +28,8 @@ thread_local std::array<c10::StreamId, kDevices> activeStreams{};
 
 void push(c10::Stream stream, std::function<void()> task) {
   const std::scoped_lock lock(stateMutex);
-  queues.try_emplace({stream.device_index(), stream.id()}, "test-stream", 1)
-      .first->second.submit(std::move(task));
+  queues.try_emplace({stream.device_index(), stream.id()}, "test-stream")
+      .first->second.post(std::move(task));
 }
 
 Mark mark(c10::Stream stream) {
@@ -182,9 +182,9 @@ class QueuedKernels final : public Device {
   void sumTables(const double* tables, int count, const GramTable& result) override {
     enqueue(device_, [=] { CpuDevice().sumTables(tables, count, result); });
   }
-  void coefficients(const GramTable& table, const Weights& weights, double* rows,
-                    const Tally& tally) override {
-    enqueue(device_, [=] { CpuDevice().coefficients(table, weights, rows, tally); });
+  void coefficients(const GramTable& table, const Combination& combination, double* rows,
+                    const NormSums& sums) override {
+    enqueue(device_, [=] { CpuDevice().coefficients(table, combination, rows, sums); });
   }
   void combine(const Operands& operands, const Combination& combination) override {
     later(operands,

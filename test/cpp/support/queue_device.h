@@ -4,8 +4,8 @@
 
 #include <functional>
 
-#include "backend/accelerator.h"
 #include "backend/compat.h"
+#include "backend/device/accelerator.h"
 
 namespace adasum::test {
 

@@ -3,10 +3,10 @@
 
 #include <c10/core/StreamGuard.h>
 
-#include "backend/work.h"
+#include "backend/engine/work.h"
 #include "support/queue_device.h"
 #include "support/thread_network.h"
-#include "transport/gloo_transport.h"
+#include "transport/gloo/gloo_transport.h"
 
 namespace adasum::test {
 
@@ -61,12 +61,6 @@ class ThreadGloo final : public ThreadBackend {
     }
     receives_.push_back(messageOf(tensors[0], peer));
     return c10::make_intrusive<Delivery>(*this);
-  }
-  // Everyone has always arrived, which leaves only the wait for earlier calls.
-  WorkPtr barrier(const c10d::BarrierOptions& /*options*/) override {
-    const FuturePtr future = makeFuture(at::kCPU);
-    future->markCompleted(Tensors{});
-    return c10d::Work::create_from_future(future);
   }
 
  private:

@@ -61,7 +61,7 @@ class ThreadNetwork {
     for (int rank = 0; rank < size(); ++rank) {
       threads[rank] = std::async(std::launch::async, [&, rank] {
         Endpoint endpoint(*this, rank);
-        endpoint.setPatience({std::chrono::seconds(60)});
+        endpoint.setWaitLimits({std::chrono::seconds(60)});
         body(endpoint);
       });
     }
@@ -75,7 +75,7 @@ class ThreadNetwork {
     Endpoint(ThreadNetwork& network, int rank)
         : Transport(rank, network.size()), network(network) {}
     void exchange(Messages sends, Messages receives) override {
-      network.exchange(rank(), sends, receives, patience().timeout);
+      network.exchange(rank(), sends, receives, waitLimits().timeout);
     }
     ThreadNetwork& network;
   };

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from torch_adasum import ADASUM, Options, _group, _mpi_job, grouped_all_reduce
+from torch_adasum import ADASUM, Options, _compat, grouped_all_reduce
+from torch_adasum._group import mpi, registry
 from torch_adasum._native import C
 from torch_adasum.bench import _arguments, _check, _layers
 from torch_adasum.bench._timing import median_seconds
@@ -39,7 +40,7 @@ def measure(
     def restore() -> None:
         bucket.copy_(own)
         if arguments.separate:
-            torch._foreach_copy_(layers, own.split(lengths))
+            _compat.foreach_copy_(layers, own.split(lengths))
 
     def call(name: str) -> None:
         if name == "sum":
@@ -60,8 +61,8 @@ def measure(
     for name, group in groups.items():
         restore()
         calls[name]()
-        backend = None if name == "sum" else _group.backend_of(group)
-        nodes = _group.recipe_of(backend).nodes if backend else []
+        backend = None if name == "sum" else registry.backend_of(group)
+        nodes = registry.spec_of(backend).nodes if backend else []
         wrong = torch.tensor(0)
         for result, *each in zip(
             layers if backend else bucket.split(lengths), *inputs, strict=True
@@ -96,7 +97,7 @@ def main() -> None:
     except ValueError as error:
         sys.exit(str(error))
     by_torchrun = "RANK" in os.environ
-    if not by_torchrun and not _mpi_job.is_launched():
+    if not by_torchrun and not mpi.is_launched():
         sys.exit("Start it with mpirun, or as: torchrun --nproc-per-node 2 -m torch_adasum.bench")
     dist.init_process_group("gloo", init_method="env://" if by_torchrun else "mpi://")
     device = torch.device("cpu")
@@ -110,7 +111,7 @@ def main() -> None:
     groups = {"sum": dist.new_group(backend="nccl" if device.type == "cuda" else "gloo")}
     for each in options:
         group: Any = dist.new_group(backend="adasum", pg_options=each)
-        groups[str(_group.recipe_of(_group.backend_of(group)).options.algorithm)] = group
+        groups[str(registry.spec_of(registry.backend_of(group)).options.algorithm)] = group
 
     leader = dist.get_rank() == 0
     if leader:

@@ -1,0 +1,151 @@
+#include "backend/c10d/backend.h"
+
+#include <c10/util/ScopeExit.h>
+
+namespace adasum {
+namespace {
+
+std::atomic<uint64_t> backendsMade = 0;
+
+}  // namespace
+
+Backend::Backend(Membership membership)
+    : c10d::Backend(membership.transport->rank(), membership.transport->size()),
+      id_(++backendsMade) {
+  const auto group = std::make_shared<Group>(std::move(membership));
+  current_ = {group, group->state()};
+}
+
+Backend::~Backend() {
+  try {
+    close({});
+  } catch (const std::exception& error) {
+    LOG(ERROR) << error.what();
+  }
+}
+
+Backend::Current Backend::current() const {
+  const std::scoped_lock lock(mutex_);
+  return current_;
+}
+
+std::shared_ptr<Group> Backend::group() const {
+  auto [group, state] = current();
+  state->throwIfUnusable();
+  return std::move(group);
+}
+
+void Backend::checkOutsideCallbacks() const {
+  TORCH_CHECK(!current().state->insideCallback(),
+              "adasum: a group cannot be destroyed from a callback of its own future");
+}
+
+void Backend::shutdown() {
+  close(current().state->timeout());
+}
+
+void Backend::abort() {
+  const auto state = current().state;
+  state->abort(Failure::Kind::Aborted);
+  if (!state->insideCallback()) {
+    close({});
+  }
+}
+
+void Backend::close(std::chrono::milliseconds grace) {
+  const std::shared_ptr<Group> group = current().group;
+  if (!group) {
+    return;
+  }
+  checkOutsideCallbacks();
+  const auto letGo = c10::make_scope_exit([&] {
+    BackendPtr lastSplit;  // goes after the lock, as `group` does
+    const std::scoped_lock lock(mutex_);
+    if (current_.group == group) {
+      current_.group.reset();
+      lastSplit.swap(lastSplit_);
+    }
+  });
+  group->close(grace, Failure::Kind::Destroyed);
+}
+
+void Backend::replace(Membership membership) {
+  checkOutsideCallbacks();
+  TORCH_CHECK(ADASUM_CAN_CHANGE_RANKS ||
+                  (membership.transport->rank() == rank_ && membership.transport->size() == size_),
+              "adasum: this version of torch cannot change a group's ranks");
+  const auto fresh = std::make_shared<Group>(std::move(membership));
+  Current other{fresh, fresh->state()};
+  if (const std::scoped_lock lock(mutex_); current_.group) {
+    std::swap(current_, other);
+#if ADASUM_CAN_CHANGE_RANKS
+    rank_ = fresh->rank();
+    size_ = fresh->size();
+#endif
+  }
+  other.group->close({}, Failure::Kind::Replaced);
+  if (other.group == fresh) {
+    current().state->throwIfUnusable();  // it had been destroyed
+  }
+}
+
+void Backend::waitForPendingWorks() {
+  if (const auto [group, state] = current(); group) {
+    group->drain(Clock::now() + state->timeout());
+  }
+}
+
+int64_t Backend::scratchBytes() {
+  waitForPendingWorks();
+  const auto group = current().group;
+  return group ? group->engine().scratchBytes() + group->devices().scratchBytes() : 0;
+}
+
+bool Backend::supportsCoalescing() const {
+  const auto group = current().group;
+  return group && group->devices().usesNccl();
+}
+
+c10d::ErrorType Backend::getError() {
+  const auto state = current().state;
+  return state->broken() || state->closed() ? c10d::ErrorType::COMM_ERROR
+                                            : c10d::ErrorType::SUCCESS;
+}
+
+c10::intrusive_ptr<Backend::Options> Backend::getBackendOptions() {
+  auto options = c10::make_intrusive<Options>(getBackendName(), current().state->timeout());
+  options->group_name = getGroupUid();
+  return options;
+}
+
+void Backend::setTimeout(std::chrono::milliseconds timeout) {
+  group()->setTimeout(timeout);
+}
+
+void Backend::eagerConnectSingleDevice(at::Device device) {
+  const auto group = this->group();
+  if (const BackendPtr nccl = group->devices().ncclFor(device, group->state()->timeout())) {
+    nccl->setBoundDeviceId(device);
+    nccl->eagerConnectSingleDevice(device);
+  }
+}
+
+BackendPtr Backend::split(const c10::intrusive_ptr<c10d::Store>& store,
+                          const std::vector<int>& ranks,
+                          const c10::intrusive_ptr<Options>& options) {
+  if (std::ranges::count(ranks, rank_) == 0) {
+    return {};
+  }
+  // Torch may ask once for each device type, with the same store, and keeps only the first answer.
+  if (lastSplitStore_.lock() != store) {
+    lastSplit_ = group()->split()(store, ranks, options->group_name, options->timeout);
+    lastSplitStore_ = store;
+    // As on NCCL, so that the child's first messages need not involve all of its ranks.
+    if (bound_device_id_) {
+      lastSplit_->eagerConnectSingleDevice(*bound_device_id_);
+    }
+  }
+  return lastSplit_;
+}
+
+}  // namespace adasum

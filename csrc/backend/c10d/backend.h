@@ -1,0 +1,80 @@
+#pragma once
+
+#include "backend/c10d/batch.h"
+#include "backend/grouped/request.h"
+
+namespace adasum {
+
+// The c10d face of a Group. backend.cpp has its life cycle and routing.cpp its calls.
+class Backend final : public c10d::Backend {
+ public:
+  explicit Backend(Membership membership);
+  ~Backend() override;
+
+  WorkPtr groupedAllReduce(Tensors tensors, GroupedOptions options);
+  // For a grouped call that did not get that far.
+  void countRefusal();
+
+#include "backend/standard/calls.inc"
+  WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override;
+  WorkPtr barrier(const c10d::BarrierOptions& options) override;
+  void monitoredBarrier(const c10d::BarrierOptions& options, bool waitAllRanks) override;
+
+  // batch_isend_irecv returns a Work for each message unless this is true, which NCCL needs.
+  bool supportsCoalescing() const override;
+  void startCoalescing() override { Batch::open(id_); }
+  WorkPtr endCoalescing() override { return Batch::take(id_).end(); }
+
+  bool supportsSplitting() const override { return true; }
+  BackendPtr split(const c10::intrusive_ptr<c10d::Store>& store, const std::vector<int>& ranks,
+                   const c10::intrusive_ptr<Options>& options) override;
+  void eagerConnectSingleDevice(at::Device device) override;
+
+  const std::string getBackendName() const override { return "adasum"; }
+  c10::intrusive_ptr<Options> getBackendOptions() override;
+  void setTimeout(std::chrono::milliseconds timeout) override;
+  void setSequenceNumberForGroup() override {}
+  uint64_t getSequenceNumberForGroup() override { return current().state->sequence(); }
+  c10d::ErrorType getError() override;
+  void waitForPendingWorks() override;
+
+  // All four must be called without the GIL, because they join threads that may need it.
+  void shutdown() override;
+  void abort() override;
+  // See Group::close().
+  void close(std::chrono::milliseconds grace);
+  // Goes on with other members and connections, also after a failure. Unfinished calls fail.
+  void replace(Membership membership);
+  bool closed() const { return !current().group; }
+
+  int64_t scratchBytes();
+
+ private:
+  struct Current {
+    std::shared_ptr<Group> group;  // null once closed, since Python may keep this object for long
+    std::shared_ptr<GroupState> state;
+  };
+
+  Current current() const;
+  // Throws if it can no longer be used.
+  std::shared_ptr<Group> group() const;
+  void checkOutsideCallbacks() const;
+
+  // Makes a call on the group, as a part of this thread's batch if one is open.
+  template <class Make>
+  WorkPtr batched(const Make& make);
+  // `makeOn` owns its arguments, since a batch may hold it.
+  WorkPtr route(const Call& call, Tensors inputs, Tensors outputs,
+                std::function<WorkPtr(c10d::Backend&)> makeOn);
+  WorkPtr routeMessage(const Call& call, const Tensors& tensors, int tag,
+                       std::function<WorkPtr(c10d::Backend&)> makeOn);
+
+  uint64_t id_;
+  mutable std::mutex mutex_;
+  Current current_;
+
+  c10::weak_intrusive_ptr<c10d::Store> lastSplitStore_{c10::intrusive_ptr<c10d::Store>()};
+  BackendPtr lastSplit_;
+};
+
+}  // namespace adasum

@@ -1,0 +1,253 @@
+// Which part of the backend serves each call.
+#include "backend/c10d/backend.h"
+#include "backend/grouped/all_reduce.h"
+#include "backend/standard/barrier.h"
+#include "backend/tensors/memory.h"
+#include "transport/gloo/gloo_transport.h"
+
+namespace adasum {
+namespace {
+
+using c10d::OpType;
+
+Tensors flatten(const TensorLists& lists) {
+  Tensors tensors;
+  for (const Tensors& list : lists) {
+    tensors.insert(tensors.end(), list.begin(), list.end());
+  }
+  return tensors;
+}
+
+void refuseAdasum(const c10d::ReduceOp& op, const char* call) {
+  TORCH_CHECK_VALUE(op.op_ != kAdasumOp, "adasum: ", call,
+                    " cannot take op=ADASUM; all_reduce and grouped_all_reduce can");
+}
+
+}  // namespace
+
+template <class Make>
+WorkPtr Backend::batched(const Make& make) {
+  Batch* const batch = Batch::current(id_);
+  if (batch == nullptr) {
+    return make(group(), nullptr);
+  }
+  try {
+    WorkPtr work = make(group(), batch);
+    if (work) {
+      batch->add(work);
+    }
+    return work;
+  } catch (...) {
+    // The coalescing manager does not end a batch that raised, and later calls would be held.
+    Batch::take(id_).submitHeld();
+    throw;
+  }
+}
+
+WorkPtr Backend::groupedAllReduce(Tensors tensors, GroupedOptions options) {
+  return batched([&](const std::shared_ptr<Group>& group, Batch* batch) {
+    if (batch != nullptr) {
+      batch->submitHeld();  // kernels cannot run between the messages of an NCCL group
+      options.awaited = false;
+    }
+    return submitAllReduce(group->engine(), group->devices(), std::move(tensors), options);
+  });
+}
+
+void Backend::countRefusal() {
+  if (const auto group = current().group) {
+    group->engine().countSkipped();
+  }
+}
+
+WorkPtr Backend::route(const Call& call, Tensors inputs, Tensors outputs,
+                       std::function<WorkPtr(c10d::Backend&)> makeOn) {
+  StandardCall standard{call, std::move(inputs), std::move(outputs), std::move(makeOn)};
+  return batched([&](const std::shared_ptr<Group>& group, Batch* batch) {
+    const Tensors& tensors = standard.inputs.empty() ? standard.outputs : standard.inputs;
+    TORCH_CHECK_VALUE(!tensors.empty(), "adasum: ", standard.call.name, " got no tensors");
+    checkHaveMemory(standard.inputs);
+    checkHaveMemory(standard.outputs);
+    standard.call.device = tensors[0].device();
+    const bool hasNccl =
+        group->devices().ncclFor(standard.call.device, group->state()->timeout()).defined();
+    // NCCL has neither sparse tensors nor that call.
+    if (!hasNccl || tensors[0].is_sparse() || standard.call.type == OpType::ALLGATHER_COALESCED) {
+      return standard.makeOn(group->hostCalls());
+    }
+    if (batch == nullptr) {
+      return submitToNccl(group->engine(), group->devices(), std::move(standard));
+    }
+    batch->hold(group, std::move(standard));
+    return WorkPtr();  // as NCCL does for a call that joins a group
+  });
+}
+
+WorkPtr Backend::routeMessage(const Call& call, const Tensors& tensors, int tag,
+                              std::function<WorkPtr(c10d::Backend&)> makeOn) {
+  return route(call, tensors, tensors, [tag, makeOn = std::move(makeOn)](c10d::Backend& to) {
+    TORCH_CHECK_VALUE(tag < kReservedTag || tag > kReservedTag + kReservedTags,
+                      "adasum: the tags from ", kReservedTag, " to ", kReservedTag + kReservedTags,
+                      " are reserved");
+    return makeOn(to);
+  });
+}
+
+WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
+  if (options.reduceOp.op_ == kAdasumOp) {
+    if (tensors.size() != 1) {
+      countRefusal();
+    }
+    TORCH_CHECK_VALUE(tensors.size() == 1, "adasum: all_reduce takes one tensor; for several, use ",
+                      "torch_adasum.grouped_all_reduce");
+    return groupedAllReduce(
+        tensors, {.op = options.reduceOp, .timeout = options.timeout, .awaited = !options.asyncOp});
+  }
+  return route({OpType::ALLREDUCE, "all_reduce"}, tensors, tensors,
+               [=](c10d::Backend& to) mutable { return to.allreduce(tensors, options); });
+}
+
+WorkPtr Backend::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) {
+  return allreduce(tensors, options);
+}
+
+WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
+                                     const c10d::AllreduceCoalescedOptions& options) {
+  if (isGroupable(tensors, options.reduceOp)) {
+    return groupedAllReduce(
+        tensors, {.op = options.reduceOp, .timeout = options.timeout, .awaited = !options.asyncOp});
+  }
+  return route({OpType::ALLREDUCE_COALESCED, "all_reduce"}, tensors, tensors,
+               [=](c10d::Backend& to) mutable { return to.allreduce_coalesced(tensors, options); });
+}
+
+WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
+  return route({OpType::BROADCAST, "broadcast"}, tensors, tensors,
+               [=](c10d::Backend& to) mutable { return to.broadcast(tensors, options); });
+}
+
+WorkPtr Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
+  return route({OpType::REDUCE, "reduce"}, tensors, tensors, [=](c10d::Backend& to) mutable {
+    refuseAdasum(options.reduceOp, "reduce");
+    return to.reduce(tensors, options);
+  });
+}
+
+WorkPtr Backend::allgather(TensorLists& outputs, Tensors& inputs,
+                           const c10d::AllgatherOptions& options) {
+  return route({OpType::ALLGATHER, "all_gather"}, inputs, flatten(outputs),
+               [=](c10d::Backend& to) mutable { return to.allgather(outputs, inputs, options); });
+}
+
+WorkPtr Backend::_allgather_base(at::Tensor& output, at::Tensor& input,
+                                 const c10d::AllgatherOptions& options) {
+  return route(
+      {OpType::_ALLGATHER_BASE, "all_gather"}, {input}, {output},
+      [=](c10d::Backend& to) mutable { return to._allgather_base(output, input, options); });
+}
+
+WorkPtr Backend::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
+                                     const c10d::AllgatherOptions& options) {
+  return route(
+      {OpType::ALLGATHER_COALESCED, "all_gather"}, inputs, flatten(outputs),
+      [=](c10d::Backend& to) mutable { return to.allgather_coalesced(outputs, inputs, options); });
+}
+
+WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                                 const c10d::AllgatherOptions& options) {
+  return route({OpType::COALESCED, "all_gather"}, inputs, outputs, [=](c10d::Backend& to) mutable {
+    return to.allgather_into_tensor_coalesced(outputs, inputs, options);
+  });
+}
+
+WorkPtr Backend::gather(TensorLists& outputs, Tensors& inputs, const c10d::GatherOptions& options) {
+  return route({OpType::GATHER, "gather"}, inputs, flatten(outputs),
+               [=](c10d::Backend& to) mutable { return to.gather(outputs, inputs, options); });
+}
+
+#if ADASUM_HAS_GATHER_INTO_TENSOR
+WorkPtr Backend::gather_into_tensor(at::Tensor& output, at::Tensor& input,
+                                    const c10d::GatherOptions& options) {
+  return route(
+      {OpType::GATHER, "gather"}, {input}, rank_ == options.rootRank ? Tensors{output} : Tensors{},
+      [=](c10d::Backend& to) mutable { return to.gather_into_tensor(output, input, options); });
+}
+#endif
+
+WorkPtr Backend::scatter(Tensors& outputs, TensorLists& inputs,
+                         const c10d::ScatterOptions& options) {
+  return route({OpType::SCATTER, "scatter"}, flatten(inputs), outputs,
+               [=](c10d::Backend& to) mutable { return to.scatter(outputs, inputs, options); });
+}
+
+WorkPtr Backend::reduce_scatter(Tensors& outputs, TensorLists& inputs,
+                                const c10d::ReduceScatterOptions& options) {
+  return route({OpType::REDUCE_SCATTER, "reduce_scatter"}, flatten(inputs), outputs,
+               [=](c10d::Backend& to) mutable {
+                 refuseAdasum(options.reduceOp, "reduce_scatter");
+                 return to.reduce_scatter(outputs, inputs, options);
+               });
+}
+
+WorkPtr Backend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                                      const c10d::ReduceScatterOptions& options) {
+  return route({OpType::_REDUCE_SCATTER_BASE, "reduce_scatter"}, {input}, {output},
+               [=](c10d::Backend& to) mutable {
+                 refuseAdasum(options.reduceOp, "reduce_scatter");
+                 return to._reduce_scatter_base(output, input, options);
+               });
+}
+
+WorkPtr Backend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                                 const c10d::ReduceScatterOptions& options) {
+  return route({OpType::COALESCED, "reduce_scatter"}, inputs, outputs,
+               [=](c10d::Backend& to) mutable {
+                 refuseAdasum(options.reduceOp, "reduce_scatter");
+                 return to.reduce_scatter_tensor_coalesced(outputs, inputs, options);
+               });
+}
+
+WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input,
+                               std::vector<int64_t>& outputSplits,
+                               std::vector<int64_t>& inputSplits,
+                               const c10d::AllToAllOptions& options) {
+  return route({OpType::ALLTOALL_BASE, "all_to_all"}, {input}, {output},
+               [=](c10d::Backend& to) mutable {
+                 return to.alltoall_base(output, input, outputSplits, inputSplits, options);
+               });
+}
+
+WorkPtr Backend::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& options) {
+  return route({OpType::ALLTOALL, "all_to_all"}, inputs, outputs,
+               [=](c10d::Backend& to) mutable { return to.alltoall(outputs, inputs, options); });
+}
+
+WorkPtr Backend::send(Tensors& tensors, int peer, int tag) {
+  return routeMessage({OpType::SEND, "send", at::kCPU, peer}, tensors, tag,
+                      [=](c10d::Backend& to) mutable { return to.send(tensors, peer, tag); });
+}
+
+WorkPtr Backend::recv(Tensors& tensors, int peer, int tag) {
+  return routeMessage({OpType::RECV, "recv", at::kCPU, peer}, tensors, tag,
+                      [=](c10d::Backend& to) mutable { return to.recv(tensors, peer, tag); });
+}
+
+WorkPtr Backend::recvAnysource(Tensors& tensors, int tag) {
+  return routeMessage({OpType::RECVANYSOURCE, "recv"}, tensors, tag,
+                      [=](c10d::Backend& to) mutable { return to.recvAnysource(tensors, tag); });
+}
+
+WorkPtr Backend::barrier(const c10d::BarrierOptions& options) {
+  return batched([&](const std::shared_ptr<Group>& group, Batch* batch) {
+    return submitBarrier(group->engine(), options.timeout, !options.asyncOp && batch == nullptr);
+  });
+}
+
+void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool waitAllRanks) {
+  // Gloo's own goes first, and not behind earlier calls, so that a missing rank is named in its
+  // words and within this call's own timeout.
+  group()->library().monitoredBarrier(options, waitAllRanks);
+  barrier(options)->wait();
+}
+
+}  // namespace adasum

@@ -1,0 +1,9 @@
+#include "backend/device/accelerator.h"
+
+namespace adasum {
+
+Accelerator cudaAccelerator() {
+  return {};
+}
+
+}  // namespace adasum

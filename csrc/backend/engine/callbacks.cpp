@@ -1,0 +1,115 @@
+#include "backend/engine/callbacks.h"
+
+#include <pthread.h>
+
+#include <utility>
+
+namespace adasum {
+namespace {
+
+constexpr size_t kMostCallbackThreads = 4;
+
+thread_local Callbacks* serving = nullptr;
+thread_local uint64_t servedPlace = Callbacks::kNoPlace;
+
+}  // namespace
+
+void Callbacks::reserve(uint64_t place) {
+  const std::scoped_lock lock(mutex_);
+  if (threads_.empty() && !stopping_) {
+    threads_.emplace_back(&Callbacks::serve, this);
+  }
+  if (place != kNoPlace) {
+    queue_.emplace(place, nullptr);
+  }
+}
+
+void Callbacks::post(uint64_t place, std::function<void()> job) {
+  std::unique_lock lock(mutex_);
+  const auto entry = place == kNoPlace ? queue_.emplace(place, nullptr) : queue_.find(place);
+  if (stopping_) {
+    queue_.erase(entry);
+    lock.unlock();
+    changed_.notify_all();
+    job();
+    return;
+  }
+  entry->second.swap(job);
+  addSpareThread();
+  lock.unlock();
+  changed_.notify_all();
+}
+
+bool Callbacks::idle() const {
+  const std::scoped_lock lock(mutex_);
+  return queue_.empty() && running_.empty();
+}
+
+bool Callbacks::runsThisThread() const {
+  return serving == this;
+}
+
+bool Callbacks::waitUntilIdle(Clock::duration most) {
+  std::unique_lock lock(mutex_);
+  return changed_.wait_for(lock, most, [&] { return queue_.empty() && running_.empty(); });
+}
+
+bool Callbacks::waitForEarlierJobs(Clock::duration most) {
+  if (servedPlace == kNoPlace) {
+    return true;
+  }
+  std::unique_lock lock(serving->mutex_);
+  return serving->changed_.wait_for(
+      lock, most, [] { return serving->running_.front().thread == std::this_thread::get_id(); });
+}
+
+void Callbacks::join() {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return queue_.empty() && running_.empty(); });
+  stopping_ = true;
+  std::vector<std::thread> threads = std::exchange(threads_, {});
+  lock.unlock();
+  changed_.notify_all();
+  std::ranges::for_each(threads, &std::thread::join);
+}
+
+void Callbacks::addSpareThread() {
+  if (running_.size() == threads_.size() && threads_.size() < kMostCallbackThreads) {
+    try {
+      threads_.emplace_back(&Callbacks::serve, this);
+    } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): jobs still run in turn
+    }
+  }
+}
+
+void Callbacks::serve() {
+  pthread_setname_np(pthread_self(), "adasum-callback");
+  serving = this;
+  std::unique_lock lock(mutex_);
+  while (true) {
+    changed_.wait(lock, [&] { return stopping_ || (!queue_.empty() && queue_.begin()->second); });
+    if (stopping_) {
+      return;
+    }
+    if (!running_.empty()) {
+      if (const auto stuck = running_.back().since + kStuckAfter; Clock::now() < stuck) {
+        changed_.wait_until(lock, stuck);
+        continue;
+      }
+    }
+    auto job = queue_.extract(queue_.begin());
+    const auto own = running_.insert(running_.end(), {std::this_thread::get_id(), Clock::now()});
+    if (!queue_.empty()) {
+      addSpareThread();
+    }
+    lock.unlock();
+    servedPlace = job.key();
+    job.mapped()();
+    job = {};  // releasing a tensor can take the GIL
+    lock.lock();
+    running_.erase(own);
+    changed_.notify_all();
+  }
+}
+
+}  // namespace adasum

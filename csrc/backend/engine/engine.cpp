@@ -1,0 +1,196 @@
+#include "backend/engine/engine.h"
+
+#include <torch/csrc/stable/c/shim.h>
+
+#include "transport/abandon.h"
+
+namespace adasum {
+namespace {
+
+// Torch's own threads, through the entry point that needs no OpenMP at build time.
+void onTorchThreads(int64_t count, const std::function<void(Range)>& body) {
+  const auto piece = [](int64_t begin, int64_t end, void* context) {
+    (*static_cast<const std::function<void(Range)>*>(context))({begin, end});
+  };
+  auto* context = const_cast<std::function<void(Range)>*>(&body);
+  TORCH_CHECK(torch_parallel_for(0, count, 2, piece, context) == AOTI_TORCH_SUCCESS,
+              "a CPU kernel failed");
+}
+
+Signature withPlace(Signature own, const Operation& operation, int64_t skipped) {
+  const std::array<uint64_t, 4> words{operation.sequence(), static_cast<uint64_t>(skipped),
+                                      static_cast<uint64_t>(operation.call().type), own.hash};
+  return {hashOf(std::as_bytes(std::span(words))), [words, describe = std::move(own.describe)] {
+            std::vector<Fact> facts{
+                {"how many collectives they have called", std::to_string(words[0])},
+                {"the kind of call", c10d::opTypeToString(static_cast<c10d::OpType>(words[2]))},
+                {"how many calls just before were refused or empty", std::to_string(words[1])}};
+            if (describe) {
+              std::ranges::move(describe(), std::back_inserter(facts));
+            }
+            return facts;
+          }};
+}
+
+}  // namespace
+
+Engine::Engine(std::shared_ptr<GroupState> state, std::shared_ptr<Transport> transport,
+               Schedule schedule)
+    : state_(std::move(state)),
+      transport_(std::move(transport)),
+      schedule_(std::move(schedule)),
+      cpu_(onTorchThreads),
+      context_(*transport_, cpu_) {}
+
+WorkPtr Engine::submit(Task task) {
+  const auto operation =
+      std::make_shared<Operation>(task.call, std::holds_alternative<StreamBody>(task.body));
+  const auto work =
+      c10::make_intrusive<Work>(state_, operation, task.inputs, std::move(task.outputs));
+  if (task.timeout == c10d::kUnsetTimeout) {
+    task.timeout = state_->timeout();
+  }
+  if (task.call.collective()) {
+    waitForEarlierCallbacks(*operation);
+  }
+  // Gloo and MPI match messages by tag, in any order and from any thread.
+  Visit visit(*state_, /*takeTurn=*/task.call.collective() || operation->usesStream());
+  try {
+    std::visit([&](auto& body) { start(visit, work, task, body); }, task.body);
+  } catch (...) {
+    if (operation->state() == Operation::State::New) {
+      throw;
+    }
+    // The peers have been promised this call.
+    visit.passTurn();
+    const Failure failure = state_->fail(*operation, failureOf(std::current_exception()));
+    work->end(failure);
+    std::rethrow_exception(exceptionFor(operation->id(), failure));
+  }
+  return work;
+}
+
+void Engine::waitForEarlierCallbacks(const Operation& operation) {
+  while (!Callbacks::waitForEarlierJobs(kInterruptPeriod)) {
+    if (Clock::now() > operation.started() + state_->timeout()) {
+      state_->fail(operation, timedOut(state_->timeout()));
+    }
+    state_->throwIfUnusable();
+  }
+}
+
+void Engine::start(Visit& visit, const c10::intrusive_ptr<Work>& work, Task& task, HostBody& body) {
+  Job job = open(work, task, std::move(body));
+  // The caller's thread must stay able to take a Ctrl-C.
+  if (job.body.awaited && transport_->traits().interruptible && progress_.claim()) {
+    visit.passTurn();
+    run(job);
+    progress_.release();
+  } else {
+    progress_.post([this, job = std::move(job)] { run(job); });
+  }
+}
+
+void Engine::start(Visit& visit, const c10::intrusive_ptr<Work>& work, Task& task,
+                   StreamBody& body) {
+  Operation& operation = *work->operation();
+  if (task.signature) {
+    // The comparison starts first: if ranks disagree, NCCL may block this thread while it connects,
+    // and only the comparison's failure would release it.
+    progress_.post([this, job = open(work, task, {})] { run(job); });
+  }
+  const WorkPtr nccl = body.enqueue([&] {
+    if (!operation.blockUntilOffHost(Clock::now() + 2 * task.timeout, interruptCall)) {
+      throw Error(timedOut(2 * task.timeout));
+    }
+    state_->throwIfUnusable();
+  });
+  if (body.captured) {
+    operation.begin(state_->sequence(), Operation::State::OnStream);
+  } else if (!task.signature) {
+    state_->open(work->operation(), Operation::State::OnStream);
+  }
+  visit.passTurn();
+  work->publishOnStream(nccl);
+}
+
+void Engine::start(Visit& visit, const c10::intrusive_ptr<Work>& work, Task& task,
+                   LibraryBody& body) {
+  try {
+    body.post();
+  } catch (const std::runtime_error&) {
+    // Posting a message uses its connection, and so may find that lost.
+    if (!task.call.collective()) {
+      state_->open(work->operation(), Operation::State::InLibrary);
+    }
+    throw;
+  }
+  state_->open(work->operation(), Operation::State::InLibrary);
+  visit.passTurn();
+  body.follow(work);
+}
+
+Engine::Job Engine::open(const c10::intrusive_ptr<Work>& work, Task& task, HostBody body) {
+  TORCH_INTERNAL_ASSERT(task.signature);
+  state_->open(work->operation(), Operation::State::Queued);
+  // A barrier has no data that could be paired wrongly, and leaves the count to the next call.
+  const int64_t skipped = task.call.type == c10d::OpType::BARRIER ? 0 : skipped_.exchange(0);
+  return {work->operation(), work->operation()->usesStream() ? nullptr : work,
+          withPlace(std::move(*task.signature), *work->operation(), skipped), task.timeout,
+          std::move(body)};
+}
+
+void Engine::run(const Job& job) {
+  Operation& operation = *job.operation;
+  std::optional<Failure> failure;
+  try {
+    operation.moveTo(Operation::State::Running);
+    if (state_->broken()) {
+      throw Error({Failure::Kind::Disconnected});
+    }
+    stayOn(operation.call().device);
+    transport_->setWaitLimits({job.timeout, interruptCall});
+    if (!job.body.comparesSignatures) {
+      schedule_.agree(context_, job.signature);
+    }
+    if (job.body.run) {
+      job.body.run({operation, job.signature, context_});
+    }
+  } catch (...) {
+    failure = failureOf(std::current_exception());
+    failure->operation = operation.id();
+    // On a stream, mismatched messages are already on their way.
+    if (failure->kind != Failure::Kind::Disagreement || operation.usesStream()) {
+      failure = state_->fail(operation, std::move(*failure));
+      if (!transport_->traits().releasesOnFailure) {
+        abandon(job.body.run);  // with its tensors
+      }
+    }
+  }
+  // A stream's operation has failed with the group, or else now depends on its fence alone.
+  job.work ? job.work->end(std::move(failure)) : operation.moveTo(Operation::State::OnStream);
+}
+
+WorkPtr Engine::skip(const Call& call) {
+  countSkipped();
+  auto work = c10::make_intrusive<Work>(state_, std::make_shared<Operation>(call, false), Tensors{},
+                                        Tensors{});
+  work->end();
+  return work;
+}
+
+void Engine::finish(Work& work, const std::function<void()>& conclude) {
+  std::optional<Failure> failure;
+  try {
+    stayOn(work.operation()->call().device);
+    conclude();
+  } catch (const std::runtime_error&) {
+    // Gloo's I/O errors are of this type. Its complaints about arguments are not, and do no harm.
+    failure = work.group().fail(*work.operation(), failureOf(std::current_exception()));
+  } catch (...) {
+    failure = {.kind = Failure::Kind::Rejected, .original = std::current_exception()};
+  }
+  work.end(std::move(failure));
+}
+
+}  // namespace adasum

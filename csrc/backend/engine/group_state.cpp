@@ -1,0 +1,185 @@
+#include "backend/engine/group_state.h"
+
+#include <iostream>
+
+namespace adasum {
+
+GroupState::Visit::Visit(GroupState& state, bool takeTurn) : state_(state), hasTurn_(takeTurn) {
+  const auto unusable = [&] { return state.broken() || state.closed_; };
+  const auto mayGoOn = [&] { return !takeTurn || !state.turnTaken_ || unusable(); };
+  std::unique_lock lock(state.mutex_);
+  while (!mayGoOn() && !state.changed_.wait_for(lock, kInterruptPeriod, mayGoOn)) {
+    lock.unlock();
+    interruptWait();
+    lock.lock();
+  }
+  if (unusable()) {
+    lock.unlock();
+    state.throwIfUnusable();
+  }
+  ++state.visitors_;
+  state.turnTaken_ = state.turnTaken_ || takeTurn;
+}
+
+GroupState::Visit::~Visit() {
+  const std::scoped_lock lock(state_.mutex_);
+  --state_.visitors_;
+  state_.turnTaken_ = state_.turnTaken_ && !hasTurn_;
+  state_.changed_.notify_all();
+}
+
+void GroupState::Visit::passTurn() {
+  if (std::exchange(hasTurn_, false)) {
+    const std::scoped_lock lock(state_.mutex_);
+    state_.turnTaken_ = false;
+    state_.changed_.notify_all();
+  }
+}
+
+GroupState::GroupState(std::chrono::milliseconds timeout, bool blockingWait, OnFailure onFailure)
+    : blockingWait_(blockingWait),
+      timeout_(timeout),
+      onFailure_(std::make_shared<OnFailure>(std::move(onFailure))) {}
+
+void GroupState::open(const OperationPtr& operation, Operation::State state) {
+  // Only the thread that has the turn opens a collective.
+  operation->begin(operation->call().collective() ? ++sequence_ : sequence_.load(), state);
+  std::unique_lock lock(mutex_);
+  tracked_.emplace(Key{operation->started(), operation.get()}, operation);
+  if (!operation->usesStream()) {
+    return;
+  }
+  const std::optional<Failure> missed = broken() ? std::optional(failure_) : std::nullopt;
+  const bool poll = tracked_.size() > pollAt_;
+  lock.unlock();
+  if (missed) {
+    operation->fail(*missed);
+  } else if (poll) {
+    pollStreams();
+  }
+}
+
+void GroupState::forget(const Operation& operation) {
+  decltype(tracked_)::node_type forgotten;  // its fence may release tensors, so after the lock
+  const std::scoped_lock lock(mutex_);
+  forgotten = tracked_.extract({operation.started(), &operation});
+}
+
+std::vector<OperationPtr> GroupState::tracked(bool collectivesOnly) const {
+  std::vector<OperationPtr> operations;
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [key, operation] : tracked_) {
+    if (!collectivesOnly || operation->call().collective()) {
+      operations.push_back(operation);
+    }
+  }
+  return operations;
+}
+
+void GroupState::pollStreams() {
+  for (const OperationPtr& operation : tracked()) {
+    if (operation->usesStream() && operation->poll() &&
+        (operation->failure() == nullptr || broken())) {
+      forget(*operation);
+    }
+  }
+  const std::scoped_lock lock(mutex_);
+  pollAt_ = 2 * tracked_.size();  // keeps the cost of a call constant however many are in flight
+}
+
+Failure GroupState::firstFailure() const {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return health_ != Health::Failing; });
+  return failure_;
+}
+
+void GroupState::throwIfUnusable() const {
+  if (broken() || closed_) {
+    std::rethrow_exception(backendError(refusalMessage(firstFailure())));
+  }
+}
+
+Failure GroupState::fail(const Operation& operation, Failure cause) {
+  cause.operation = operation.id();
+  const std::exception_ptr original = std::exchange(cause.original, nullptr);
+  // After Ctrl-C, the user wants the prompt back.
+  const bool ask = cause.kind != Failure::Kind::Interrupted;
+  Failure first = breakWith(std::move(cause), ask ? &operation : nullptr);
+  first.original = original;
+  return first;
+}
+
+void GroupState::abort(Failure::Kind reason) {
+  breakWith({reason}, nullptr);
+}
+
+Failure GroupState::breakWith(Failure failure, const Operation* operation) {
+  failure.breaksGroup = true;
+  std::unique_lock lock(mutex_);
+  if (broken() || !onFailure_) {
+    lock.unlock();
+    return firstFailure();
+  }
+  const OnFailure& onFailure = *onFailure_;  // release() waits for us
+  failure_ = failure;
+  health_ = Health::Failing;
+  lock.unlock();
+  changed_.notify_all();
+
+  // Operations on the host fail by themselves, once nothing touches their tensors any more.
+  for (const OperationPtr& each : tracked()) {
+    if (each->usesStream()) {
+      each->fail(failure);
+    }
+  }
+  try {
+    onFailure.disconnect();
+    failure.attendance = operation != nullptr ? onFailure.rollCall(*operation) : Attendance{};
+  } catch (const std::exception& error) {
+    LOG(ERROR) << "adasum: while handling a failure: " << error.what();
+  }
+  if (operation != nullptr && operation->usesStream()) {
+    // Nobody may be waiting to be told, and the stream runs on.
+    std::cerr << failureMessage(operation->id(), failure) + "\n";
+  }
+
+  lock.lock();
+  failure_ = failure;
+  health_ = Health::Broken;
+  changed_.notify_all();
+  return failure;
+}
+
+bool GroupState::close(Failure::Kind reason) {
+  const std::scoped_lock lock(mutex_);
+  if (closed_) {
+    return false;
+  }
+  if (!broken()) {
+    failure_ = {reason};
+  }
+  closed_ = true;
+  changed_.notify_all();
+  return true;
+}
+
+void GroupState::waitForVisitors() {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return visitors_ == 0; });
+}
+
+void GroupState::release() {
+  // These go after the lock.
+  std::shared_ptr<const OnFailure> onFailure;
+  decltype(tracked_) tracked;
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return health_ != Health::Failing; });
+  onFailure.swap(onFailure_);
+  tracked.swap(tracked_);
+}
+
+bool GroupState::insideCallback() const {
+  return collectiveCallbacks.runsThisThread() || messageCallbacks.runsThisThread();
+}
+
+}  // namespace adasum

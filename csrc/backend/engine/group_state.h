@@ -1,0 +1,101 @@
+#pragma once
+
+#include <map>
+
+#include "backend/engine/callbacks.h"
+#include "backend/engine/operation.h"
+
+namespace adasum {
+
+// What a group's calls, Works and threads share: the order of calls, the unfinished operations, and
+// whether the group still works. Works outlive their group, so this holds no store or connection
+// once closed.
+//
+// The first lost message breaks the group for good, since ranks no longer agree on what comes next.
+class GroupState {
+ public:
+  struct OnFailure {
+    std::function<void()> disconnect;  // makes whatever is in flight fail, here and on the peers
+    std::function<Attendance(const Operation&)> rollCall;
+  };
+
+  // A thread's stay inside the engine's door. While it has the *turn*, no other thread's call is
+  // numbered or handed on, so all parts of the backend see calls in one order. Waiting for the turn
+  // ends when the group breaks or closes, and on Ctrl-C.
+  class Visit {
+   public:
+    // Throws if the group can no longer be used.
+    Visit(GroupState& state, bool takeTurn);
+    ~Visit();
+    Visit(const Visit&) = delete;
+    Visit& operator=(const Visit&) = delete;
+
+    void passTurn();
+
+   private:
+    GroupState& state_;
+    bool hasTurn_;
+  };
+
+  GroupState(std::chrono::milliseconds timeout, bool blockingWait, OnFailure onFailure);
+
+  bool blockingWait() const { return blockingWait_; }
+  std::chrono::milliseconds timeout() const { return timeout_; }
+  void setTimeout(std::chrono::milliseconds timeout) { timeout_ = timeout; }
+
+  // The number of collectives so far.
+  uint64_t sequence() const { return sequence_; }
+  // Numbers the operation, and tracks it until forget(), or on a stream until it is seen to end.
+  void open(const OperationPtr& operation, Operation::State state);
+  void forget(const Operation& operation);
+  // Oldest first. Some may have ended; this never asks the device, which could block.
+  std::vector<OperationPtr> tracked(bool collectivesOnly = false) const;
+  // Forgets the operations on streams that have ended. A failure stays until it has been acted on.
+  void pollStreams();
+
+  bool broken() const { return health_ != Health::Working; }
+  bool closed() const { return closed_; }
+  // Throws what a call would, if the group is broken or closed.
+  void throwIfUnusable() const;
+  // Breaks the group, if this is its first failure. Returns the first, once it is known who is
+  // missing.
+  Failure fail(const Operation& operation, Failure cause);
+  // Breaks the group without asking who is missing.
+  void abort(Failure::Kind reason);
+
+  // Refuses further calls, and leaves the connections alone. Returns whether it was open.
+  bool close(Failure::Kind reason);
+  // After close(), waits until no thread is inside the door.
+  void waitForVisitors();
+  // Once all operations have ended, lets go of what OnFailure holds.
+  void release();
+
+  // For the futures of collectives, and of sends and receives.
+  Callbacks collectiveCallbacks;
+  Callbacks messageCallbacks;
+  bool insideCallback() const;
+
+ private:
+  enum class Health : uint8_t { Working, Failing, Broken };  // Failing: disconnect and roll call
+  using Key = std::pair<Clock::time_point, const Operation*>;
+
+  Failure breakWith(Failure failure, const Operation* operation);
+  Failure firstFailure() const;
+
+  bool blockingWait_;
+  std::atomic<std::chrono::milliseconds> timeout_;
+  std::atomic<uint64_t> sequence_ = 0;
+
+  mutable std::mutex mutex_;
+  mutable std::condition_variable changed_;
+  std::atomic<Health> health_ = Health::Working;  // this and the next are written under the lock
+  std::atomic<bool> closed_ = false;
+  Failure failure_{Failure::Kind::Destroyed};  // why it is broken, or else closed
+  std::shared_ptr<const OnFailure> onFailure_;
+  std::map<Key, OperationPtr> tracked_;
+  size_t pollAt_ = 0;
+  int visitors_ = 0;
+  bool turnTaken_ = false;
+};
+
+}  // namespace adasum

@@ -1,0 +1,157 @@
+#include "backend/engine/operation.h"
+
+namespace adasum {
+namespace {
+
+using State = Operation::State;
+
+// New ─┬─► Queued ──► Running ─┬───────────────┐
+//      ├───────────────────────┴─► OnStream ───┤
+//      ├─► InLibrary ──────────────────────────┼─► Succeeded
+//      └───────────────────────────────────────┘
+//
+// Each state that has begun may also lead to Failed.
+bool mayFollow(State from, State to) {
+  switch (to) {
+    case State::New:
+      return false;
+    case State::Queued:
+    case State::InLibrary:
+      return from == State::New;
+    case State::Running:
+      return from == State::Queued;
+    case State::OnStream:
+      return from == State::New || from == State::Running;
+    case State::Succeeded:
+      return from != State::Queued;
+    case State::Failed:
+      return from != State::New;
+  }
+  return false;
+}
+
+}  // namespace
+
+void Operation::transition(State to, Failure* failure) {
+  std::function<void()> action;
+  {
+    const std::scoped_lock lock(mutex_);
+    if (hasEnded(state_)) {
+      return;
+    }
+    TORCH_INTERNAL_ASSERT(mayFollow(state_, to) && (to == State::Failed) == (failure != nullptr));
+    if (failure != nullptr) {
+      failure_ = std::make_unique<Failure>(std::move(*failure));
+    }
+    if (hasEnded(to)) {
+      action.swap(whenEnded_);
+    }
+    state_ = to;
+  }
+  changed_.notify_all();
+  if (action) {
+    action();
+  }
+}
+
+void Operation::begin(uint64_t sequence, State state) {
+  sequence_ = sequence;
+  started_ = Clock::now();
+  moveTo(state);
+}
+
+void Operation::moveTo(State state) {
+  transition(state, nullptr);
+}
+
+void Operation::fail(Failure failure) {
+  transition(State::Failed, &failure);
+}
+
+void Operation::whenEnded(std::function<void()> action) {
+  if (const std::scoped_lock lock(mutex_); !hasEnded(state_)) {
+    whenEnded_.swap(action);
+    return;
+  }
+  action();
+}
+
+OperationId Operation::id() const {
+  return {call_.name, call_.collective() ? sequence_ : 0, call_.peer,
+          call_.type == c10d::OpType::SEND};
+}
+
+State Operation::state() const {
+  return state_;
+}
+
+const Failure* Operation::failure() const {
+  return state_ == State::Failed ? failure_.get() : nullptr;
+}
+
+bool Operation::poll() {
+  try {
+    if (const auto placed = state_ == State::OnStream ? fence() : nullptr;
+        placed && placed->reached()) {
+      moveTo(State::Succeeded);
+    }
+  } catch (...) {
+    fail(failureOf(std::current_exception()));
+  }
+  return hasEnded(state_);
+}
+
+bool Operation::blockUntilOffHost(Clock::time_point deadline, InterruptCheck check) {
+  const auto offHost = [&] { return state_ == State::OnStream || hasEnded(state_); };
+  while (!offHost()) {
+    if (std::unique_lock lock(mutex_);
+        changed_.wait_until(lock, std::min(deadline, Clock::now() + kInterruptPeriod), offHost)) {
+      break;
+    }
+    if (Clock::now() >= deadline) {
+      return false;
+    }
+    check();
+  }
+  return true;
+}
+
+bool Operation::blockThread(Clock::time_point deadline, InterruptCheck check) {
+  if (!blockUntilOffHost(deadline, check)) {
+    return false;
+  }
+  for (auto begin = Clock::now(), checked = begin; !poll();) {
+    const auto now = Clock::now();
+    if (now >= deadline) {
+      return false;
+    }
+    if (now >= checked + kInterruptPeriod) {
+      checked = now;
+      check();
+    }
+    pause(now - begin);
+  }
+  return true;
+}
+
+std::shared_ptr<const Fence> Operation::fence() const {
+  const std::scoped_lock lock(mutex_);
+  return fence_;
+}
+
+void Operation::placeFence(std::shared_ptr<const Fence> fence) {
+  const std::scoped_lock lock(mutex_);
+  fence_.swap(fence);  // the old one may release tensors, and goes after the lock
+}
+
+void Operation::blockCurrentStream() {
+  if (const auto placed = fence()) {
+    placed->blockCurrentStream();
+    // An event takes over from NCCL's Work, which would keep the outputs' memory from being reused.
+    if (placed->followsNccl()) {
+      placeFence(std::make_shared<Fence>(call_.device));
+    }
+  }
+}
+
+}  // namespace adasum

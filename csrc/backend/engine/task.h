@@ -1,0 +1,55 @@
+// One call as the engine takes it: what is called, what ranks must agree on, and a body.
+#pragma once
+
+#include <variant>
+
+#include "backend/engine/work.h"
+#include "collectives/schedule.h"
+
+namespace adasum {
+
+// Blocks a thread: the progress thread, or the caller's own. These run one at a time, in the order
+// of their calls. An exception breaks the group, except for a disagreement.
+struct HostBody {
+  struct Arguments {
+    const Operation& operation;
+    const Signature& signature;
+    Context& context;  // in host memory
+  };
+
+  std::function<void(const Arguments&)> run;
+  // Whether `run` has the signatures compared, to attach a payload or to do something before.
+  // Otherwise they are known to agree when it starts.
+  bool comparesSignatures = false;
+  // The caller will wait for it at once, so it may run on the caller's thread.
+  bool awaited = false;
+};
+
+// Queues its work on a stream, from the caller's thread. A signature is compared beside that, and
+// then an exception or a disagreement breaks the group. Without one, an exception refuses the call.
+struct StreamBody {
+  // Returns NCCL's Work, or null if the results are final at the end of the current stream.
+  std::function<WorkPtr(const std::function<void()>& waitForAgreement)> enqueue;
+  // Events inside a graph cannot be asked about, so such a call is not tracked.
+  bool captured = false;
+};
+
+// Hands the call to Gloo or MPI, which match calls by themselves and take no signature.
+struct LibraryBody {
+  // Does not wait for a peer. An exception refuses the call.
+  std::function<void()> post;
+  // Sees to it that Engine::finish() is called when the library is done.
+  std::function<void(const c10::intrusive_ptr<Work>&)> follow;
+};
+
+struct Task {
+  Call call;
+  c10::ArrayRef<at::Tensor> inputs;  // for the profiler
+  Tensors outputs;
+  // A HostBody needs one. The engine adds the kind of call and its place in the order.
+  std::optional<Signature> signature;
+  std::variant<HostBody, StreamBody, LibraryBody> body;
+  std::chrono::milliseconds timeout = c10d::kUnsetTimeout;  // the group's
+};
+
+}  // namespace adasum

@@ -1,0 +1,136 @@
+// Waiting for a call. work_future.cpp has its future.
+#include "backend/engine/work.h"
+
+#include <c10/util/ScopeExit.h>
+
+namespace adasum {
+
+Work::Work(std::shared_ptr<GroupState> group, OperationPtr operation,
+           c10::ArrayRef<at::Tensor> inputs, Tensors outputs)
+    : c10d::Work(-1, operation->call().type,
+                 (std::string("adasum:") + operation->call().name).c_str(),
+                 at::hasCallbacks() ? std::optional(inputs.vec()) : std::nullopt),
+      group_(std::move(group)),
+      operation_(std::move(operation)),
+      outputs_(std::move(outputs)),
+      sourceRank_(operation_->call().peer) {}
+
+// c10d's own finish() would run the profiler's hooks under its lock.
+void Work::endProfilerEvent() {
+  if (const auto endEvent = std::exchange(recordFunctionEndCallback_, nullptr)) {
+    endEvent();
+  }
+}
+
+void Work::end(std::optional<Failure> failure) {
+  endProfilerEvent();
+  failure ? operation_->fail(std::move(*failure)) : operation_->moveTo(Operation::State::Succeeded);
+  group_->forget(*operation_);
+}
+
+void Work::publishOnStream(const WorkPtr& nccl) {
+  endProfilerEvent();
+  operation_->placeFence(std::make_shared<Fence>(operation_->call().device, nccl));
+  future_ = nccl ? nccl->getFuture() : completedFuture();
+  // A batch's future has no tensors, and so no events.
+  if (nccl && future_ && future_->storages().empty()) {
+    future_.reset();
+  }
+}
+
+bool Work::isCompleted() {
+  const bool ended = operation_->poll();
+  if (ended) {
+    noteEndSeen();
+  }
+  return ended;
+}
+
+bool Work::isSuccess() const {
+  return !exception();
+}
+
+std::exception_ptr Work::exception() const {
+  const Failure* failure = operation_->poll() ? operation_->failure() : nullptr;
+  return failure != nullptr ? exceptionFor(operation_->id(), *failure) : nullptr;
+}
+
+int Work::sourceRank() const {
+  TORCH_CHECK(opType_ != c10d::OpType::SEND && sourceRank_ >= 0,
+              "adasum: only a receive has a source rank, and one from any rank only once complete");
+  return sourceRank_;
+}
+
+void Work::throwIfFailed() const {
+  if (const Failure* failure = operation_->failure()) {
+    // Streams are failed before anyone knows who is missing.
+    std::rethrow_exception(exceptionFor(operation_->id(), operation_->usesStream()
+                                                              ? group_->fail(*operation_, *failure)
+                                                              : *failure));
+  }
+}
+
+Tensors Work::result() {
+  TORCH_CHECK(operation_->usesStream() || operation_->poll(), "adasum: ", titleOf(operation_->id()),
+              " has no result yet; call wait() first");
+  throwIfFailed();
+  return outputs_;
+}
+
+bool Work::blockThreadUntil(Clock::time_point deadline) {
+  if (!hasEnded(operation_->state())) {
+    const auto tell = [&](bool waiting) { waitListener_ ? waitListener_(waiting) : void(); };
+    tell(true);
+    const auto stop = c10::make_scope_exit([&] { tell(false); });
+    if (!operation_->blockThread(deadline)) {
+      return false;
+    }
+  }
+  noteEndSeen();
+  return true;
+}
+
+void Work::blockThread() {
+  // Collectives on the host time out by themselves. A send or receive may be posted long ahead, so
+  // as on Gloo, its time runs from the wait.
+  if ((operation_->usesStream() || !operation_->call().collective()) &&
+      !blockThreadUntil(Clock::now() + group_->timeout())) {
+    group_->fail(*operation_, timedOut(group_->timeout()));
+  }
+  blockThreadUntil(Clock::time_point::max());
+}
+
+void Work::synchronize() {
+  if (!operation_->call().device.is_cpu()) {
+    // Work that passes through the host has nothing on a stream to wait for.
+    if (!operation_->usesStream()) {
+      blockThread();
+    }
+    throwIfFailed();
+    operation_->blockCurrentStream();
+  }
+  c10d::Work::synchronize();
+}
+
+bool Work::wait(std::chrono::milliseconds timeout) {
+  if (timeout != kNoTimeout) {
+    if (!blockThreadUntil(Clock::now() + std::min(timeout, kCentury))) {
+      std::rethrow_exception(backendError(waitExpiredMessage(operation_->id(), timeout)));
+    }
+  } else if (!operation_->usesStream() || group_->blockingWait()) {
+    blockThread();
+  }
+  synchronize();
+  throwIfFailed();
+  return true;
+}
+
+void Work::blockCurrentStream() {
+  wait(kNoTimeout);
+}
+
+uint64_t Work::getSequencenumber() const {
+  return operation_->sequence();
+}
+
+}  // namespace adasum

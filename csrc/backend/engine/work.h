@@ -1,0 +1,60 @@
+#pragma once
+
+#include "backend/engine/group_state.h"
+
+namespace adasum {
+
+// The user's handle on one call; docs/waiting.md defines what its methods do.
+class Work final : public c10d::Work {
+ public:
+  Work(std::shared_ptr<GroupState> group, OperationPtr operation, c10::ArrayRef<at::Tensor> inputs,
+       Tensors outputs);
+
+  bool isCompleted() override;
+  bool isSuccess() const override;
+  std::exception_ptr exception() const override;
+  int sourceRank() const override;
+  Tensors result() override;
+  void synchronize() override;
+  bool wait(std::chrono::milliseconds timeout) override;
+  void blockCurrentStream() override;
+  FuturePtr getFuture() override;
+  uint64_t getSequencenumber() const override;
+
+  const OperationPtr& operation() const { return operation_; }
+  GroupState& group() const { return *group_; }
+  void setSourceRank(int rank) { sourceRank_ = rank; }
+  // Is told when a thread starts and stops waiting. Set before the user has the Work.
+  void setWaitListener(std::function<void(bool)> listener) { waitListener_ = std::move(listener); }
+
+  // The engine calls one of these. The outputs are final, or the call has failed:
+  void end(std::optional<Failure> failure = {});
+  // The outputs will be final at the end of NCCL's work, or else of the current stream:
+  void publishOnStream(const WorkPtr& nccl = {});
+
+ private:
+  void endProfilerEvent();
+  void blockThread();
+  bool blockThreadUntil(Clock::time_point deadline);
+  void noteEndSeen();
+  void throwIfFailed() const;
+
+  FuturePtr heldFuture() const;
+  FuturePtr futureOnHost();
+  FuturePtr futureOnStream();
+  FuturePtr completedFuture() const;
+  void complete(c10::ivalue::Future& future) const;
+
+  std::shared_ptr<GroupState> group_;
+  OperationPtr operation_;
+  Tensors outputs_;
+  std::atomic<int> sourceRank_;
+  std::function<void(bool)> waitListener_;
+  std::atomic<bool> endSeen_ = false;
+  FuturePtr future_;  // under c10d's mutex_. On the host, it is made only when asked for.
+};
+
+// A future for a list of tensors that orders streams on `device`.
+FuturePtr makeFuture(c10::Device device);
+
+}  // namespace adasum

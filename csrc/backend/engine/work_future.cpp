@@ -1,0 +1,95 @@
+// A Work's future, and the thread that completes it (callbacks.h).
+#include "backend/engine/work.h"
+
+namespace adasum {
+
+FuturePtr makeFuture(c10::Device device) {
+  return c10::make_intrusive<c10::ivalue::Future>(
+      c10::ListType::ofTensors(),
+      device.is_cpu() ? std::vector<c10::Device>{} : std::vector{device});
+}
+
+FuturePtr Work::getFuture() {
+  return operation_->usesStream() ? futureOnStream() : futureOnHost();
+}
+
+FuturePtr Work::futureOnStream() {
+  if (operation_->failure() != nullptr) {
+    return completedFuture();
+  }
+  if (future_) {
+    return future_;
+  }
+  operation_->blockCurrentStream();  // which then stands in for NCCL's own
+  return completedFuture();
+}
+
+FuturePtr Work::futureOnHost() {
+  const bool collective = operation_->call().collective();
+  // A callback may go on to wait for this future, whose place is behind its own.
+  if (collective && group_->collectiveCallbacks.runsThisThread()) {
+    withoutGil([this] { blockThread(); });
+  }
+  // For the same reason, a message's callback has its futures completed by the other threads.
+  Callbacks& callbacks = collective || group_->messageCallbacks.runsThisThread()
+                             ? group_->collectiveCallbacks
+                             : group_->messageCallbacks;
+  const uint64_t place = collective ? operation_->sequence() : Callbacks::kNoPlace;
+
+  if (const FuturePtr held = heldFuture(); held && (held->completed() || !endSeen_)) {
+    return held;
+  }
+  if (hasEnded(operation_->state()) && (endSeen_ || !collective || callbacks.idle())) {
+    return completedFuture();
+  }
+  const FuturePtr future = makeFuture(operation_->call().device);
+  if (const std::scoped_lock lock(mutex_); future_) {
+    return future_;
+  } else {
+    future_ = future;
+  }
+  callbacks.reserve(place);
+  operation_->whenEnded([&callbacks, place, self = c10::intrusive_ptr<Work>::reclaim_copy(this)] {
+    callbacks.post(place, [self] {
+      stayOn(self->operation_->call().device);
+      self->complete(*self->heldFuture());
+    });
+  });
+  return future;
+}
+
+// Whoever has seen the work end expects its future to be complete, which takes another thread a
+// moment. The wait is bounded, since the callbacks ahead may be waiting for this very thread.
+void Work::noteEndSeen() {
+  if (endSeen_.exchange(true) || operation_->usesStream() || group_->insideCallback()) {
+    return;
+  }
+  if (const FuturePtr future = heldFuture(); future && !future->completed()) {
+    withoutGil([&, begin = Clock::now()] {
+      while (!future->completed() && Clock::now() < begin + 2 * Callbacks::kStuckAfter) {
+        pause(Clock::now() - begin);
+      }
+    });
+  }
+}
+
+FuturePtr Work::heldFuture() const {
+  const std::scoped_lock lock(mutex_);
+  return future_;
+}
+
+FuturePtr Work::completedFuture() const {
+  FuturePtr future = makeFuture(operation_->call().device);
+  complete(*future);
+  return future;
+}
+
+void Work::complete(c10::ivalue::Future& future) const {
+  if (const Failure* failure = operation_->failure()) {
+    future.setError(exceptionFor(operation_->id(), *failure));
+  } else {
+    future.markCompleted(outputs_);
+  }
+}
+
+}  // namespace adasum

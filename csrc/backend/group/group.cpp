@@ -1,0 +1,108 @@
+#include "backend/group/group.h"
+
+#include "transport/abandon.h"
+
+namespace adasum {
+
+Group::Group(Membership membership)
+    : library_(std::move(membership.library)),
+      transport_(std::move(membership.transport)),
+      split_(std::move(membership.split)),
+      rollCall_(std::move(membership.store), rank(), size()),
+      state_(std::make_shared<GroupState>(
+          membership.timeout, membership.blockingWait,
+          GroupState::OnFailure{
+              .disconnect = [this] { disconnect(); },
+              .rollCall =
+                  [this](const Operation& failed) { return rollCall_.afterFailure(failed); }})),
+      engine_(std::make_shared<Engine>(
+          state_, transport_, Schedule(membership.algorithm, rank(), membership.nodeOfRank))),
+      devices_(membership.accelerator, std::move(membership.makeNccl), transport_),
+      libraryCalls_(*engine_, transport_->traits().messagesHaveFutures),
+      hostCalls_(c10::make_intrusive<HostCalls>(libraryCalls_, library_,
+                                                transport_->traits().takesDeviceMemory)) {
+  if (membership.watchdog) {
+    watchdog_.emplace(*state_, rollCall_, *transport_, membership.accelerator);
+  }
+}
+
+void Group::setTimeout(std::chrono::milliseconds timeout) {
+  state_->setTimeout(timeout);
+  library_->setTimeout(timeout);
+  if (const BackendPtr nccl = devices_.nccl()) {
+    nccl->setTimeout(timeout);
+  }
+}
+
+void Group::disconnect() {
+  transport_->disconnect();
+  libraryCalls_.cancelMessages();
+  if (const BackendPtr nccl = devices_.nccl()) {
+    nccl->abort();
+  }
+}
+
+void Group::drain(Clock::time_point deadline) {
+  for (const OperationPtr& operation : state_->tracked()) {
+    // A receive that nobody has waited for is only an offer, and may never be taken up.
+    const Call& call = operation->call();
+    if ((call.collective() || call.type == c10d::OpType::SEND) &&
+        !operation->blockThread(deadline)) {
+      return;
+    }
+  }
+}
+
+void Group::waitUntilQuiet(Clock::time_point deadline) {
+  // Callbacks may make further calls.
+  for (bool quiet = false; !quiet && Clock::now() < deadline; interruptWait()) {
+    quiet = state_->collectiveCallbacks.idle() && state_->messageCallbacks.idle();
+    drain(deadline);
+    state_->collectiveCallbacks.waitUntilIdle(kInterruptPeriod);
+    state_->messageCallbacks.waitUntilIdle(kInterruptPeriod);
+  }
+}
+
+void Group::close(std::chrono::milliseconds grace, Failure::Kind reason) {
+  try {
+    waitUntilQuiet(Clock::now() + grace);
+  } catch (...) {
+    tearDown(reason);
+    throw;
+  }
+  tearDown(reason);
+}
+
+void Group::tearDown(Failure::Kind reason) {
+  if (!state_->close(reason)) {
+    return;
+  }
+  const auto abortUnfinished = [&] {
+    // A failure on a stream that nobody has acted on counts too.
+    if (std::ranges::any_of(state_->tracked(), [](const OperationPtr& operation) {
+          return !operation->poll() || (operation->usesStream() && operation->failure() != nullptr);
+        })) {
+      state_->abort(reason == Failure::Kind::Destroyed ? Failure::Kind::DestroyedUnfinished
+                                                       : reason);
+    }
+  };
+  abortUnfinished();
+  state_->waitForVisitors();
+  abortUnfinished();  // calls that were inside the door meanwhile
+  for (const OperationPtr& operation : state_->tracked()) {
+    operation->blockThread(Clock::time_point::max(), [] {});
+  }
+
+  watchdog_.reset();
+  engine_->join();
+  libraryCalls_.join();
+  state_->release();
+  state_->collectiveCallbacks.join();
+  state_->messageCallbacks.join();
+  if (state_->broken() && !transport_->traits().releasesOnFailure) {
+    abandon(engine_);  // with its scratch memory
+  }
+  devices_.shutdown(state_->broken());
+}
+
+}  // namespace adasum

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "backend/compat.h"
+#include "backend/device/accelerator.h"
+#include "collectives/schedule.h"
+
+namespace adasum {
+
+// Who is in a group, how they are connected, and their options. The Python package makes it, since
+// not every build of torch ships the headers of Gloo and NCCL.
+struct Membership {
+  // Makes the backend for some of the members.
+  using Split = std::function<BackendPtr(const c10::intrusive_ptr<c10d::Store>& store,
+                                         const std::vector<int>& ranks, const std::string& name,
+                                         std::chrono::milliseconds timeout)>;
+
+  c10::intrusive_ptr<c10d::Store> store;
+  BackendPtr library;                    // Gloo or MPI
+  std::shared_ptr<Transport> transport;  // for host memory
+  std::function<BackendPtr()> makeNccl;  // empty if device tensors go through the host
+  Split split;
+  Accelerator accelerator;
+  std::vector<int> nodeOfRank;
+
+  std::chrono::milliseconds timeout;
+  Algorithm algorithm = Algorithm::Tree;
+  bool blockingWait = false;
+  bool watchdog = true;
+};
+
+}  // namespace adasum

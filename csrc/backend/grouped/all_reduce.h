@@ -1,0 +1,13 @@
+#pragma once
+
+#include "backend/device/devices.h"
+#include "backend/engine/engine.h"
+#include "backend/grouped/request.h"
+
+namespace adasum {
+
+// An Adasum or grouped allreduce: on the CPU, on a stream over NCCL, or staged through the host.
+WorkPtr submitAllReduce(Engine& engine, Devices& devices, Tensors tensors,
+                        const GroupedOptions& options);
+
+}  // namespace adasum

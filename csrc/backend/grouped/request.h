@@ -1,0 +1,46 @@
+#pragma once
+
+#include "backend/compat.h"
+#include "collectives/agreement.h"
+
+namespace adasum {
+
+struct GroupedOptions {
+  c10d::ReduceOp op;
+  double prescale = 1;
+  double postscale = 1;
+  std::optional<at::Tensor> norms;  // see Reduction
+  std::chrono::milliseconds timeout = c10d::kUnsetTimeout;
+  bool awaited = false;  // the caller will wait for it at once
+};
+
+// An Adasum or grouped allreduce, checked and ready for a schedule.
+class Request {
+ public:
+  // Throws if the call cannot be served, with nothing changed.
+  Request(Tensors tensors, const GroupedOptions& options);
+
+  const Tensors& tensors() const { return tensors_; }
+  const std::optional<at::Tensor>& norms() const { return norms_; }
+  const Reduction& reduction() const { return reduction_; }
+  c10::Device device() const { return tensors_[0].device(); }
+
+  Signature signature() const;
+
+  // Hands `reduce` one payload for each dtype, in order of first appearance. If any tensor is
+  // strided, these are copies, which are written back only if `reduce` returns.
+  void run(Context& context, const std::function<void(std::span<const Payload>)>& reduce) const;
+
+ private:
+  Tensors tensors_;
+  std::optional<at::Tensor> norms_;
+  Reduction reduction_;
+};
+
+// A complex tensor counts as a real one of twice the length.
+std::optional<DType> dtypeOf(const at::Tensor& tensor);
+
+// Whether a Request can serve this call, or else only torch's own backends can.
+bool isGroupable(const Tensors& tensors, const c10d::ReduceOp& op);
+
+}  // namespace adasum

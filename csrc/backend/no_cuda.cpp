@@ -1,9 +1,0 @@
-#include "backend/accelerator.h"
-
-namespace adasum {
-
-Accelerator cudaAccelerator() {
-  return {};
-}
-
-}  // namespace adasum

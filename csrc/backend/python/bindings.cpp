@@ -1,0 +1,196 @@
+// torch_adasum._C, which is private to the Python package.
+#include <pybind11/chrono.h>
+#include <pybind11/functional.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/autograd/python_variable.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <csignal>
+
+#include "backend/c10d/backend.h"
+#include "backend/c10d/batch_work.h"
+#include "backend/python/kernel_probe.h"
+#include "transport/gloo/gloo_transport.h"
+#include "transport/shared_memory/shared_memory_transport.h"
+
+namespace adasum {
+namespace {
+
+namespace py = pybind11;
+using namespace pybind11::literals;
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+std::atomic<unsigned long> mainThread = 0;
+
+// Only Ctrl-C with its usual meaning ends a wait. Other handlers, which may make calls of their
+// own, run after it, as they do on the stock backends.
+void raiseKeyboardInterrupt() {
+  if (PyThread_get_thread_ident() != mainThread) {
+    return;
+  }
+  const py::gil_scoped_acquire gil;
+  if (PyOS_InterruptOccurred() == 0) {
+    return;
+  }
+  const auto signal = py::module_::import("signal");
+  if (!signal.attr("getsignal")(SIGINT).is(signal.attr("default_int_handler"))) {
+    PyErr_SetInterrupt();  // asking has cleared it
+    return;
+  }
+  PyErr_SetNone(PyExc_KeyboardInterrupt);
+  throw py::error_already_set();
+}
+
+void runWithoutGil(const std::function<void()>& body) {
+  std::optional<py::gil_scoped_release> released;
+  if (PyGILState_Check() != 0) {
+    released.emplace();
+  }
+  body();
+}
+
+// Torch's own binding of exception() cannot return one to Python.
+py::object exceptionOf(const c10d::Work& work) {
+  std::exception_ptr error;
+  {
+    const py::gil_scoped_release released;
+    error = work.exception();
+  }
+  if (!error) {
+    return py::none();
+  }
+  torch::translate_exception_to_python(error);
+  return py::error_already_set().value();
+}
+
+template <class T>
+T argument(py::handle value, const char* requirement) {
+  try {
+    return value.cast<T>();
+  } catch (const std::runtime_error&) {
+    C10_THROW_ERROR(TypeError,
+                    c10::str("adasum: ", requirement, ", not ", std::string(py::repr(value))));
+  }
+}
+
+Tensors tensorsIn(py::handle items) {
+  TORCH_CHECK_TYPE(!THPVariable_Check(items.ptr()),
+                   "adasum: grouped_all_reduce takes a list of tensors; pass [tensor]");
+  Tensors tensors;
+  tensors.reserve(py::len_hint(items));
+  for (const py::handle item : items) {
+    TORCH_CHECK_TYPE(THPVariable_Check(item.ptr()), "adasum: item ", tensors.size(), " is ",
+                     py::type::handle_of(item).attr("__name__").cast<std::string>(),
+                     ", not a tensor");
+    tensors.push_back(THPVariable_Unpack(item.ptr()));
+  }
+  return tensors;
+}
+
+// Converts the arguments itself, so that the backend hears of every call that is refused.
+WorkPtr groupedAllReduce(Backend& backend, py::handle items, py::handle op, py::handle prescale,
+                         py::handle postscale, std::optional<at::Tensor> norms, bool awaited) {
+  Tensors tensors;
+  GroupedOptions options{.norms = std::move(norms), .awaited = awaited};
+  try {
+    tensors = tensorsIn(items);
+    options.op = argument<c10d::ReduceOp>(op, "op must be torch_adasum.ADASUM or a dist.ReduceOp");
+    options.prescale = argument<double>(prescale, "prescale_factor must be a number");
+    options.postscale = argument<double>(postscale, "postscale_factor must be a number");
+  } catch (...) {
+    backend.countRefusal();
+    throw;
+  }
+  const py::gil_scoped_release released;
+  return backend.groupedAllReduce(std::move(tensors), std::move(options));
+}
+
+template <class T>
+void bindWork(py::module_& module, const char* name) {
+  py::class_<T, c10d::Work, c10::intrusive_ptr<T>>(module, name).def("exception", &exceptionOf);
+}
+
+void bindTransports(py::module_& module) {
+  const py::class_<Transport, std::shared_ptr<Transport>> transport(module, "Transport");
+  py::class_<SharedSegment, std::shared_ptr<SharedSegment>>(module, "SharedSegment")
+      .def(py::init<int, int, int>(), "file"_a, "local_rank"_a, "local_size"_a);
+  module.def("gloo_transport",
+             [](BackendPtr gloo, std::shared_ptr<SharedSegment> segment,
+                std::vector<int> neighbours) -> std::shared_ptr<Transport> {
+               auto sockets = std::make_shared<GlooTransport>(std::move(gloo));
+               if (!segment) {
+                 return sockets;
+               }
+               return std::make_shared<SharedMemoryTransport>(
+                   std::move(segment), std::move(neighbours), std::move(sockets));
+             });
+}
+
+void bindBackend(py::module_& module) {
+  py::enum_<Algorithm>(module, "Algorithm")
+      .value("tree", Algorithm::Tree)
+      .value("ring", Algorithm::Ring)
+      .value("hierarchical", Algorithm::Hierarchical);
+
+  py::class_<Membership>(module, "Membership")
+      .def(py::init([](c10::intrusive_ptr<c10d::Store> store, BackendPtr library,
+                       std::shared_ptr<Transport> transport, std::function<BackendPtr()> makeNccl,
+                       Membership::Split split, std::vector<int> nodeOfRank,
+                       std::chrono::milliseconds timeout, Algorithm algorithm, bool blockingWait,
+                       bool watchdog) {
+             return Membership{.store = std::move(store),
+                               .library = std::move(library),
+                               .transport = std::move(transport),
+                               .makeNccl = std::move(makeNccl),
+                               .split = std::move(split),
+                               .accelerator = cudaAccelerator(),
+                               .nodeOfRank = std::move(nodeOfRank),
+                               .timeout = timeout,
+                               .algorithm = algorithm,
+                               .blockingWait = blockingWait,
+                               .watchdog = watchdog};
+           }),
+           py::kw_only(), "store"_a, "library"_a, "transport"_a, "make_nccl"_a, "split"_a,
+           "node_of_rank"_a, "timeout"_a, "algorithm"_a, "blocking_wait"_a, "watchdog"_a);
+
+  py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
+      .def(py::init<Membership>())
+      .def("grouped_all_reduce", &groupedAllReduce, "tensors"_a, "op"_a, "prescale"_a = 1.0,
+           "postscale"_a = 1.0, "norms"_a = py::none(), "awaited"_a = false)
+      // Torch calls this on ranks outside a new group. Subgroups connect by themselves.
+      .def("perform_nocolor_split", [](Backend&, const py::object&) {})
+      .def("scratch_bytes", &Backend::scratchBytes, WithoutGil())
+      .def("close", &Backend::close, WithoutGil())
+      .def("replace", &Backend::replace, WithoutGil())
+      .def_property_readonly("closed", &Backend::closed)
+      .def_property_readonly("options", &Backend::getBackendOptions);
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, module) {
+  py::module_::import("torch.distributed");
+  mainThread =
+      py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>();
+  setInterpreter({raiseKeyboardInterrupt, runWithoutGil});
+  py::register_local_exception_translator([](std::exception_ptr error) {
+    try {
+      std::rethrow_exception(std::move(error));
+    } catch (const c10::Error&) {
+      torch::translate_exception_to_python(std::current_exception());
+    }
+  });
+
+  bindWork<Work>(module, "Work");
+  bindWork<BatchWork>(module, "BatchWork");
+  bindTransports(module);
+  bindBackend(module);
+  module.def("instruction_set", [] { return supportedLoops().front()->name; });
+
+  py::class_<KernelProbe>(module, "KernelProbe")
+      .def(py::init<Tensors, const std::vector<int64_t>&>(), "inputs"_a, "layers"_a)
+      .def("dot_products", &KernelProbe::dotProducts)
+      .def("weighted_sum", &KernelProbe::weightedSum);
+}
+
+}  // namespace adasum

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <span>
+
+#include "backend/device/devices.h"
+#include "backend/engine/engine.h"
+
+namespace adasum {
+
+// A standard call that has yet to be made on Gloo, MPI or NCCL. It owns its arguments.
+struct StandardCall {
+  Call call;
+  Tensors inputs;
+  Tensors outputs;
+  std::function<WorkPtr(c10d::Backend&)> makeOn;
+};
+
+// One that waits for the end of its batch, with the stream that was current when it was made.
+struct HeldCall {
+  StandardCall standard;
+  c10::Stream stream;
+};
+
+WorkPtr submitToNccl(Engine& engine, Devices& devices, StandardCall standard);
+// As one NCCL group, with one Work.
+WorkPtr submitToNccl(Engine& engine, Devices& devices, std::span<HeldCall> batch);
+
+}  // namespace adasum

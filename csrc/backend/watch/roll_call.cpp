@@ -1,0 +1,123 @@
+#include "backend/watch/roll_call.h"
+
+#include <future>
+#include <map>
+#include <sstream>
+#include <thread>
+
+namespace adasum {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr auto kGrace = 2s;
+constexpr auto kPeriod = 50ms;
+constexpr auto kLate = 500ms;
+constexpr const char* kKey = "roll_call";
+
+// One line for each rank: its number, the milliseconds that it waited, and what for.
+std::string collect(c10d::Store& store, const std::string& own, int size) {
+  std::string lines;
+  try {
+    store.append(kKey, std::vector<uint8_t>(own.begin(), own.end()));
+    for (const auto deadline = Clock::now() + kGrace;; std::this_thread::sleep_for(kPeriod)) {
+      lines = store.get_to_str(kKey);
+      if (std::ranges::count(lines, '\n') == size || Clock::now() >= deadline) {
+        break;
+      }
+    }
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): its host may be the lost rank
+  }
+  return lines;
+}
+
+Attendance summarize(const std::string& lines, int size) {
+  std::map<int, std::string> titles;
+  std::map<int64_t, int> rankByWait;
+  std::istringstream stream(lines);
+  int rank = 0;
+  for (int64_t waited = 0; stream >> rank >> waited >> std::ws;) {
+    std::getline(stream, titles[rank]);
+    rankByWait[waited] = rank;
+  }
+  if (titles.empty()) {
+    return {};
+  }
+  std::vector<int> missing;
+  RanksByValue ranksIn;
+  for (int i = 0; i < size; ++i) {
+    (titles.contains(i) ? ranksIn[titles[i]] : missing).push_back(i);
+  }
+  if (!missing.empty()) {
+    return {.missing = missing};
+  }
+  if (ranksIn.size() > 1) {
+    return {.differentCalls = ranksIn};
+  }
+  const auto& [shortest, last] = *rankByWait.begin();
+  const bool late = std::chrono::milliseconds(rankByWait.rbegin()->first - shortest) > kLate;
+  return {.lastToArrive = late ? std::optional(last) : std::nullopt};
+}
+
+}  // namespace
+
+// On a thread that can be left behind, because a store on a stopped rank never answers.
+template <class Answer>
+Answer RollCall::ask(std::function<Answer(c10d::Store&)> question) const {
+  if (*stuck_) {
+    return {};
+  }
+  std::packaged_task<Answer()> task([store = store_, question = std::move(question)] {
+    try {
+      return question(*store);
+    } catch (const std::exception&) {
+      return Answer{};
+    }
+  });
+  std::future<Answer> answer = task.get_future();
+  std::thread thread([task = std::move(task), stuck = stuck_]() mutable {
+    task();
+    *stuck = false;
+  });
+  if (answer.wait_for(2 * kGrace) != std::future_status::ready) {
+    *stuck_ = true;
+    if (answer.wait_for(0s) != std::future_status::ready) {
+      thread.detach();
+      return {};
+    }
+    *stuck_ = false;  // it was answered just now
+  }
+  thread.join();
+  return answer.get();
+}
+
+Attendance RollCall::afterFailure(const Operation& failed) const {
+  const auto waited =
+      std::chrono::duration_cast<std::chrono::milliseconds>(Clock::now() - failed.started());
+  const std::string own = c10::str(rank_, " ", waited.count(), " ", titleOf(failed.id()), "\n");
+  return ask<Attendance>([size = size_, own](c10d::Store& store) {
+    return summarize(collect(store, own, size), size);
+  });
+}
+
+void RollCall::announce(uint64_t sequence) const {
+  ask<bool>([key = c10::str("reached/", rank_), sequence](c10d::Store& store) {
+    store.set(key, std::to_string(sequence));
+    return true;
+  });
+}
+
+std::optional<std::vector<int>> RollCall::whoLacks(uint64_t sequence) const {
+  return ask<std::optional<std::vector<int>>>([size = size_, sequence](c10d::Store& store) {
+    std::vector<int> missing;
+    for (int rank = 0; rank < size; ++rank) {
+      const std::string key = c10::str("reached/", rank);
+      if (!store.check({key}) || std::stoull(store.get_to_str(key)) < sequence) {
+        missing.push_back(rank);
+      }
+    }
+    return missing;
+  });
+}
+
+}  // namespace adasum

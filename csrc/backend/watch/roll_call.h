@@ -1,0 +1,32 @@
+// Finding out through the store who is missing, when the group's own connections cannot tell.
+#pragma once
+
+#include "backend/engine/operation.h"
+
+namespace adasum {
+
+class RollCall {
+ public:
+  RollCall(c10::intrusive_ptr<c10d::Store> store, int rank, int size)
+      : store_(std::move(store)), rank_(rank), size_(size) {}
+
+  // Every rank that notices a failure signs in. Finds nothing if the store is gone too. Takes a few
+  // seconds.
+  Attendance afterFailure(const Operation& failed) const;
+
+  // During a stall, each waiting rank says how far it has come, and may ask who has not.
+  void announce(uint64_t sequence) const;
+  std::optional<std::vector<int>> whoLacks(uint64_t sequence) const;
+
+ private:
+  template <class Answer>
+  Answer ask(std::function<Answer(c10d::Store&)> question) const;
+
+  c10::intrusive_ptr<c10d::Store> store_;
+  int rank_;
+  int size_;
+  // Whether a question has been given up on and is still unanswered.
+  std::shared_ptr<std::atomic<bool>> stuck_ = std::make_shared<std::atomic<bool>>();
+};
+
+}  // namespace adasum

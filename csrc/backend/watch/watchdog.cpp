@@ -1,0 +1,101 @@
+#include "backend/watch/watchdog.h"
+
+#include <pthread.h>
+
+#include <iostream>
+
+namespace adasum {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Clock::duration kLongestSilence = 60s;
+constexpr auto kProbePeriod = 3s;
+
+}  // namespace
+
+Watchdog::Watchdog(GroupState& group, RollCall rollCall, Transport& transport,
+                   Accelerator accelerator)
+    : group_(group),
+      rollCall_(std::move(rollCall)),
+      transport_(transport),
+      accelerator_(std::move(accelerator)),
+      thread_([this, stop = stop_.get_future()] { run(stop); }) {}
+
+void Watchdog::run(const std::future<void>& stop) {
+  pthread_setname_np(pthread_self(), "adasum-watchdog");
+  const auto period = [&] { return std::clamp<Clock::duration>(group_.timeout() / 16, 10ms, 1s); };
+  while (!group_.broken() && stop.wait_for(period()) == std::future_status::timeout) {
+    bool sawCollective = false;
+    for (const OperationPtr& operation : group_.tracked()) {
+      try {
+        inspect(*operation, sawCollective);
+      } catch (const std::exception&) {  // the device has failed
+        group_.fail(*operation, failureOf(std::current_exception()));
+      }
+    }
+  }
+}
+
+void Watchdog::inspect(Operation& operation, bool& sawCollective) {
+  if (operation.usesStream()) {
+    stayOn(operation.call().device);
+    accelerator_.ignoreCaptures();
+  }
+  if (operation.poll()) {
+    if (const Failure* failure = operation.failure();
+        failure != nullptr && operation.usesStream()) {
+      group_.fail(operation, *failure);
+    }
+    return;
+  }
+  if (operation.call().collective() && !std::exchange(sawCollective, true)) {
+    reportStall(operation);
+  }
+  if (operation.usesStream()) {
+    policeStream(operation);
+  }
+}
+
+void Watchdog::reportStall(const Operation& oldest) {
+  const auto waited = Clock::now() - oldest.started();
+  const auto stall = std::min<Clock::duration>(group_.timeout() / 2, kLongestSilence);
+  if (waited > stall / 4 && announced_ < oldest.sequence()) {
+    announced_ = group_.sequence();
+    rollCall_.announce(announced_);
+  }
+  if (waited > stall && warned_ < oldest.sequence()) {
+    warned_ = announced_;
+    std::cerr << stallMessage({transport_.rank(), oldest.id(), waited, group_.timeout(),
+                               rollCall_.whoLacks(oldest.sequence())}) +
+                     "\n";
+  }
+}
+
+void Watchdog::policeStream(Operation& operation) {
+  const auto now = Clock::now();
+  if (now - operation.started() > group_.timeout()) {
+    group_.fail(operation, timedOut(group_.timeout()));
+  } else if (now - std::max(operation.started(), probed_) > kProbePeriod) {
+    probed_ = now;
+    // A peer that has finished the call may leave while our side of it takes a moment more.
+    if (const int peer = findLostPeer(operation.call());
+        peer >= 0 && !operation.blockThread(now + kProbePeriod)) {
+      group_.fail(operation, {Failure::Kind::PeerLost, {peer}});
+    }
+  }
+}
+
+// Rank 0 watches everyone and everyone watches rank 0, which disconnects when it finds a loss.
+int Watchdog::findLostPeer(const Call& call) {
+  const int first = call.collective() ? 0 : call.peer;
+  const int last = call.collective() && transport_.rank() == 0 ? transport_.size() - 1 : first;
+  for (int peer = std::max(first, 0); peer <= last; ++peer) {
+    if (peer != transport_.rank() && transport_.lost(peer)) {
+      return peer;
+    }
+  }
+  return -1;
+}
+
+}  // namespace adasum

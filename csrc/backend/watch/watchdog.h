@@ -1,0 +1,37 @@
+#pragma once
+
+#include <future>
+
+#include "backend/device/accelerator.h"
+#include "backend/engine/group_state.h"
+#include "backend/watch/roll_call.h"
+#include "transport/transport.h"
+
+namespace adasum {
+
+// Warns of collectives that stall. Calls on the host end by themselves at the timeout, but nothing
+// waits for those on a stream, so it also fails these when time is up or a peer is lost.
+class Watchdog {
+ public:
+  Watchdog(GroupState& group, RollCall rollCall, Transport& transport, Accelerator accelerator);
+  ~Watchdog() { stop_.set_value(); }
+
+ private:
+  void run(const std::future<void>& stop);
+  void inspect(Operation& operation, bool& sawCollective);
+  void reportStall(const Operation& oldest);
+  void policeStream(Operation& operation);
+  int findLostPeer(const Call& call);
+
+  GroupState& group_;
+  RollCall rollCall_;
+  Transport& transport_;
+  Accelerator accelerator_;
+  uint64_t announced_ = 0;
+  uint64_t warned_ = 0;
+  Clock::time_point probed_;
+  std::promise<void> stop_;
+  std::jthread thread_;  // last, so that it starts last and is joined first
+};
+
+}  // namespace adasum

@@ -1,0 +1,150 @@
+// One stage inside a host, piece by piece (pieces.h). A rank *offers* its input to the others'
+// pieces by copying it to its buffer. It *multiplies* or *combines* its own piece, reading their
+// offers in place, and *collects* the results of theirs. With three pieces, and | for a barrier:
+//
+//     first pass    offer 0 | multiply 0  offer 1 | multiply 1  offer 2 | multiply 2
+//                   add up the dot products over the ranks, and find the coefficients
+//     second pass   offer 2 | combine 2  offer 1 | collect 2  combine 1  offer 0 | collect 1
+//                   combine 0 | collect 0 |
+//
+// Only Adasum has a first pass. The second runs backwards, because the last pieces are then still
+// in their slots and need not be offered again.
+#include "collectives/shared_stage.h"
+
+#include "collectives/combine.h"
+#include "collectives/pieces.h"
+#include "kernels/gram.h"
+
+namespace adasum {
+namespace {
+
+class SharedStage {
+ public:
+  SharedStage(Context& context, const Stage& stage, const Payload& payload)
+      : context_(context),
+        stage_(stage),
+        payload_(payload),
+        buffers_(*context.transport.sharedBuffers()),
+        pieces_(buffers_, stage, payload),
+        ranks_(ranksOf(stage.owners)),
+        inputs_(static_cast<int>(stage.inputs.size())) {}
+
+  // Returns the weighted sum that `combination` comes to.
+  Combination firstPass(const Combination& combination, const NormSums& sums) {
+    const GramTable table = reserveTable(context_, std::ssize(payload_.layers()), inputs_, inputs_);
+    std::fill_n(table.records, table.segments * gramSize(inputs_), 0);
+    for (int64_t piece = 0; piece < pieces_.count(); ++piece) {
+      offer(piece);
+      barrier();
+      multiply(piece, table);
+    }
+    return solve(context_, table, combination, sums, ranks_);
+  }
+
+  void secondPass(const Combination& combination, bool offeredBefore) {
+    for (int64_t piece = pieces_.count() - 1; piece >= 0; --piece) {
+      if (!offeredBefore || !pieces_.lastInSlot(piece)) {
+        offer(piece);
+      }
+      barrier();
+      collect(piece + 1);
+      combine(piece, combination);
+    }
+    barrier();
+    collect(0);
+    barrier();  // nobody may fill a buffer again while another reads it
+  }
+
+ private:
+  void barrier() { buffers_.barrier(ranks_); }
+
+  void offer(int64_t piece) {
+    copyForOthers([&](int owner) {
+      payload_.gather(pieces_.range(owner, piece), pieces_.input(stage_.own, owner, piece),
+                      copies_);
+    });
+  }
+
+  void multiply(int64_t piece, const GramTable& table) {
+    const auto [layers, operands] = operandsOf(piece);
+    context_.device.gram(operands, {.records = table.records + layers.begin * gramSize(inputs_),
+                                    .segments = layers.size(),
+                                    .inputs = inputs_,
+                                    .continued = true});
+  }
+
+  void combine(int64_t piece, Combination combination) {
+    const auto [layers, operands] = operandsOf(piece);
+    if (combination.segmentWeights != nullptr) {
+      combination.segmentWeights += layers.begin * inputs_;
+    }
+    if (stage_.last) {
+      combination.duplicate = pieces_.result(stage_.own, piece);
+    }
+    context_.device.combine(operands, combination);
+  }
+
+  // Before the last stage, results stay with their owners.
+  void collect(int64_t piece) {
+    if (stage_.last) {
+      copyForOthers([&](int owner) {
+        payload_.scatter(pieces_.range(owner, piece), pieces_.result(owner, piece), copies_);
+      });
+    }
+  }
+
+  // The layers that this rank's piece touches, and its inputs.
+  std::pair<Range, Operands> operandsOf(int64_t piece) {
+    const Range range = pieces_.range(stage_.own, piece);
+    const Range layers = payload_.layersIn(range);
+    segments_ = payload_.segments(range, layers);
+    Operands operands{payload_.dtype(), inputs_, stage_.own, {}, segments_};
+    for (int from = 0; from < inputs_; ++from) {
+      operands.others[from] = from == stage_.own ? nullptr : pieces_.input(from, stage_.own, piece);
+    }
+    return {layers, operands};
+  }
+
+  template <class AddCopies>
+  void copyForOthers(const AddCopies& addCopies) {
+    copies_.clear();
+    for (int step = 1; step < inputs_; ++step) {
+      addCopies((stage_.own + step) % inputs_);
+    }
+    context_.device.copy(copies_);
+  }
+
+  Context& context_;
+  const Stage& stage_;
+  const Payload& payload_;
+  SharedBuffers& buffers_;
+  Pieces pieces_;
+  std::vector<int> ranks_;
+  int inputs_;
+  std::vector<Copy> copies_;
+  std::vector<Segment> segments_;
+};
+
+}  // namespace
+
+bool fitsSharedBuffers(Transport& transport, const Stage& stage) {
+  SharedBuffers* buffers = transport.sharedBuffers();
+  return buffers != nullptr && stage.inputs.size() > 1 && Pieces::bytesFor(*buffers, stage) > 0 &&
+         std::ranges::all_of(stage.inputs, [&](const Partial& input) {
+           return input.holders.size() == 1 && buffers->bufferOf(input.holders[0].rank) != nullptr;
+         });
+}
+
+void reduceInSharedBuffers(Context& context, const Stage& stage, const Payload& payload,
+                           const Reduction& reduction) {
+  SharedStage shared(context, stage, payload);
+  Combination combination = combinationOf(reduction, stage);
+  const bool twoPasses = combination.needsDotProducts();
+  if (twoPasses) {
+    combination =
+        shared.firstPass(combination, normSumsOf(reduction, stage, context.transport.rank()));
+  }
+  shared.secondPass(combination, twoPasses);
+}
+
+}  // namespace adasum

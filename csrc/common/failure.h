@@ -1,0 +1,79 @@
+// What went wrong, as a value. Code decides by its fields; messages.h turns it into words.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <exception>
+#include <map>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace adasum {
+
+struct OperationId {
+  std::string_view call;  // a literal
+  uint64_t sequence = 0;  // its number among the group's collectives; 0 for a send or receive
+  int peer = -1;          // of a send, or of a receive that names one
+  bool sends = false;
+
+  bool operator==(const OperationId&) const = default;
+};
+
+using RanksByValue = std::map<std::string, std::vector<int>>;
+
+// What a roll call found. At most one field is set, and none if there is nothing to say.
+struct Attendance {
+  std::vector<int> missing = {};
+  RanksByValue differentCalls = {};
+  std::optional<int> lastToArrive = {};
+};
+
+struct Failure {
+  enum class Kind : uint8_t {
+    PeerLost,           // `ranks` have died or disconnected
+    TimedOut,           // after `timeout`, waiting for `ranks` if those are known
+    Disconnected,       // this rank has closed its own connections
+    Disagreement,       // on the subject in `detail`, of which ranks have these `values`
+    EarlierCallFailed,  // `detail` names it
+    Library,            // Gloo, MPI, NCCL, the device or an allocator says `detail`
+    Rejected,           // a library found fault with the arguments, and threw `original`
+    Interrupted,        // by Ctrl-C, which is `original`
+    // What the user did to the group:
+    Aborted,
+    Destroyed,
+    DestroyedUnfinished,
+    Replaced,
+  };
+
+  Kind kind;
+  std::vector<int> ranks = {};
+  std::chrono::milliseconds timeout = {};
+  std::string detail = {};
+  RanksByValue values = {};
+  std::exception_ptr original = {};
+
+  // The backend adds these.
+  std::optional<OperationId> operation = {};  // in which it happened
+  Attendance attendance = {};
+  bool breaksGroup = false;
+};
+
+// A Failure on its way up the stack. Visible, because the MPI module throws it to the backend.
+class __attribute__((visibility("default"))) Error : public std::runtime_error {
+ public:
+  explicit Error(Failure failure);
+
+  const Failure& failure() const { return failure_; }
+
+ private:
+  Failure failure_;
+};
+
+inline Failure timedOut(std::chrono::milliseconds timeout, std::vector<int> ranks = {}) {
+  return {.kind = Failure::Kind::TimedOut, .ranks = std::move(ranks), .timeout = timeout};
+}
+
+}  // namespace adasum

@@ -1,0 +1,157 @@
+#include "transport/gloo/message_waiter.h"
+
+#include <pthread.h>
+
+#include "common/failure.h"
+
+namespace adasum {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr size_t kWaiters = 4;
+// A waiter must have time to enter wait(), or even a complete message counts as aborted.
+constexpr Clock::duration kShortestTurn = 200us;
+constexpr Clock::duration kLongestTurn = 10ms;
+
+}  // namespace
+
+MessageWaiter::Id MessageWaiter::add(c10::intrusive_ptr<c10d::Work> work, Done done) {
+  const std::scoped_lock lock(mutex_);
+  if (entries_.size() >= waiters_.size() && waiters_.size() < kWaiters) {
+    waiters_.emplace_back(&MessageWaiter::serve, this);
+  }
+  if (entries_.size() >= kWaiters && !timer_.joinable()) {
+    timer_ = std::thread(&MessageWaiter::keepTime, this);
+  }
+  const Id id = nextId_++;
+  entries_[id] = queued_.insert(queued_.end(), {id, std::move(work), std::move(done)});
+  lastNews_ = Clock::now();
+  wakeWaiter_.notify_one();
+  if (entries_.size() == kWaiters + 1) {
+    wakeTimer_.notify_one();
+  }
+  return id;
+}
+
+void MessageWaiter::setAwaited(Id id, bool awaited) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = entries_.find(id);
+  if (found == entries_.end()) {
+    return;
+  }
+  const Entries::iterator entry = found->second;
+  entry->awaitedBy += awaited ? 1 : -1;
+  if (awaited && !entry->turnBegan) {
+    queued_.splice(queued_.begin(), queued_, entry);
+    if (attended_.size() == kWaiters) {
+      abortTurnsBegunBy(Clock::now(), 1);
+    }
+  }
+}
+
+void MessageWaiter::cancel() {
+  const std::scoped_lock lock(mutex_);
+  cancelled_ = true;
+  for (const Entry& entry : attended_) {
+    entry.work->abort();
+  }
+}
+
+void MessageWaiter::join() {
+  cancel();
+  std::unique_lock lock(mutex_);
+  stopping_ = true;
+  std::vector<std::thread> threads = std::exchange(waiters_, {});
+  if (timer_.joinable()) {
+    threads.push_back(std::move(timer_));
+  }
+  lock.unlock();
+  wakeWaiter_.notify_all();
+  wakeTimer_.notify_one();
+  std::ranges::for_each(threads, &std::thread::join);
+}
+
+void MessageWaiter::serve() {
+  pthread_setname_np(pthread_self(), "adasum-waiter");
+  std::unique_lock lock(mutex_);
+  while (true) {
+    wakeWaiter_.wait(lock, [&] { return stopping_ || !queued_.empty(); });
+    if (queued_.empty()) {
+      return;
+    }
+    const auto entry = queued_.begin();
+    attended_.splice(attended_.end(), queued_, entry);
+    entry->turnBegan = Clock::now();
+    const bool cancelled = cancelled_;
+    lock.unlock();
+
+    std::exception_ptr error;
+    bool ended = true;
+    try {
+      if (cancelled) {
+        throw Error({Failure::Kind::Disconnected});
+      }
+      ended = entry->work->wait(kCentury);  // our own Work keeps the group's timeout
+    } catch (...) {
+      error = std::current_exception();
+    }
+
+    lock.lock();
+    entry->turnBegan.reset();
+    if (!ended) {
+      queued_.splice(queued_.end(), attended_, entry);
+      continue;
+    }
+    Entries finished;
+    finished.splice(finished.end(), attended_, entry);
+    entries_.erase(entry->id);
+    lastNews_ = Clock::now();
+    lock.unlock();
+    entry->done(error);
+    finished.clear();  // releasing a tensor can take the GIL
+    lock.lock();
+  }
+}
+
+void MessageWaiter::keepTime() {
+  pthread_setname_np(pthread_self(), "adasum-timer");
+  std::unique_lock lock(mutex_);
+  while (true) {
+    wakeTimer_.wait(lock, [&] { return stopping_ || crowded(); });
+    const auto begin = Clock::now();
+    if (wakeTimer_.wait_for(lock, turnLength(), [&] { return stopping_; })) {
+      return;
+    }
+    if (crowded()) {
+      abortTurnsBegunBy(begin + kShortestTurn / 2, kWaiters);
+    }
+  }
+}
+
+bool MessageWaiter::crowded() const {
+  return entries_.size() > kWaiters;
+}
+
+// Going round all messages takes a sixteenth of the time since anything happened, up to a second,
+// which bounds both the lateness and the CPU used.
+Clock::duration MessageWaiter::turnLength() const {
+  const auto round = std::min<Clock::duration>((Clock::now() - lastNews_) / 16, 1s);
+  const auto turns = static_cast<int64_t>(entries_.size() / kWaiters + 1);
+  return std::clamp(round / turns, kShortestTurn, kLongestTurn);
+}
+
+void MessageWaiter::abortTurnsBegunBy(Clock::time_point time, size_t most) {
+  const auto awaited = [](const Entry& entry) { return entry.awaitedBy > 0; };
+  // One waiter always goes round.
+  const bool spareAwaited = std::cmp_less(std::ranges::count_if(attended_, awaited), kWaiters);
+  size_t left = spareAwaited ? most : 1;
+  for (const Entry& entry : attended_) {
+    if (left > 0 && entry.turnBegan <= time && !(spareAwaited && awaited(entry))) {
+      entry.work->abort();
+      --left;
+    }
+  }
+}
+
+}  // namespace adasum

@@ -1,0 +1,49 @@
+"""The harness itself: one broken pool must not fail the tests after it."""
+
+import os
+import signal
+from multiprocessing.connection import wait
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import reference
+import workers as harness
+
+
+def count_ranks():
+    tensor = torch.ones(1)
+    dist.all_reduce(tensor)
+    return tensor.item(), os.getpid()
+
+
+def assert_works(pool):
+    results = pool.run(2, count_ranks)
+    assert [count for count, _ in results.values()] == [2, 2]
+    return results[1][1]
+
+
+@pytest.mark.transports("shared", "mpi")
+def test_a_pool_that_is_slow_to_start_or_loses_a_process_starts_again(workers, monkeypatch):
+    is_mpi = workers.transport == "mpi"
+    pool = harness.MpiWorkers("mpi", 2) if is_mpi else harness.Workers("shared")
+    try:
+        if is_mpi:
+            with monkeypatch.context() as patch, pytest.raises(TimeoutError):
+                patch.setattr(harness, "SECONDS_TO_START", 0.01)
+                pool.run(2, count_ranks)
+        os.kill(assert_works(pool), signal.SIGKILL)
+        wait(pool.connections)
+        assert_works(pool)
+    finally:
+        pool.stop()
+
+
+def test_one_wrong_element_among_millions_is_noticed():
+    inputs = reference.gradients(2, 1_000_000, torch.bfloat16)
+    result = reference.tree(inputs).bfloat16()
+    reference.assert_adasum(result, inputs)
+    result[-1] *= 1.25
+    with pytest.raises(AssertionError, match=r"1 of 1000000 elements are wrong, first \[999999\]"):
+        reference.assert_adasum(result, inputs)

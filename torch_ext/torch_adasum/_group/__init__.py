@@ -1,0 +1,1 @@
+"""Making a process group's backend, and finding it again."""

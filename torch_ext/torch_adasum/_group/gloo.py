@@ -1,0 +1,39 @@
+"""Gloo as a group's connection between hosts, with shared memory inside each."""
+
+import contextlib
+import os
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from torch_adasum._group import shared_memory
+from torch_adasum._native import C
+
+_THREADS = Path("/proc/self/task")
+
+
+def connect(
+    store: dist.Store, rank: int, hosts: list[str], timeout: timedelta, share_memory: bool
+) -> tuple[Any, C.Transport]:
+    before = set(os.listdir(_THREADS))
+    gloo = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, len(hosts), timeout)
+    for thread in set(os.listdir(_THREADS)) - before:
+        _keep_from_preempting(_THREADS / thread)
+
+    neighbours = [peer for peer, host in enumerate(hosts) if host == hosts[rank]]
+    segment = None
+    if share_memory and len(neighbours) > 1:
+        segment = shared_memory.share(store, rank, neighbours, timeout)
+    return gloo, C.gloo_transport(gloo, segment, neighbours)
+
+
+def _keep_from_preempting(thread: Path) -> None:
+    # When Gloo's socket thread preempts one that holds a connection's lock, it spins on that lock
+    # for a whole time slice: milliseconds, for a message that takes a tenth of one.
+    with contextlib.suppress(OSError):
+        number = int(thread.name)
+        usual = os.sched_getscheduler(number) == os.SCHED_OTHER
+        if usual and (thread / "comm").read_bytes() == b"gloo_tcp_loop\n":
+            os.sched_setscheduler(number, os.SCHED_BATCH, os.sched_param(0))

@@ -1,0 +1,82 @@
+"""MPI as a transport, and as the way that ranks find each other (`init_method="mpi://"`)."""
+
+import importlib
+import importlib.util
+import os
+import socket
+import zlib
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from torch_adasum._native import REBUILD, C
+
+_MODULE = "torch_adasum._mpi"
+# Set by Open MPI's launcher, and by Slurm's and MPICH's.
+_LAUNCHER_VARIABLES = ["OMPI_COMM_WORLD_SIZE", "PMIX_RANK", "PMI_RANK"]
+
+
+def is_built() -> bool:
+    return importlib.util.find_spec(_MODULE) is not None
+
+
+def is_launched() -> bool:
+    return any(name in os.environ for name in _LAUNCHER_VARIABLES)
+
+
+def _module() -> Any:
+    if not is_built():
+        raise RuntimeError(
+            "adasum: this build of torch-adasum has no MPI. Install it (on Debian, libopenmpi-dev "
+            f"and openmpi-bin) and then, {REBUILD}"
+        )
+    # Started alone, each process would be a world of its own.
+    if not is_launched():
+        raise RuntimeError(
+            "adasum: MPI was asked for, but no MPI launcher started this process. Start the job as "
+            "`mpirun -n 4 python train.py`, or under torchrun use another transport and env://."
+        )
+    return importlib.import_module(_MODULE)
+
+
+def rank() -> int:
+    return int(_module().start()[0])
+
+
+def connect(ranks: list[int], name: str, timeout: timedelta) -> tuple[Any, C.Transport]:
+    if len(set(ranks)) < len(ranks):
+        raise RuntimeError(
+            f"adasum: the group's members have the MPI ranks {ranks}; one mpirun must start each "
+            "of them directly"
+        )
+    # Every MPI allows tags up to 32767.
+    library, transport = _module().connect(ranks, zlib.crc32(name.encode()) % 32768, timeout)
+    return library, transport
+
+
+def rendezvous(
+    url: str, timeout: timedelta = dist.constants.default_pg_timeout, **_: Any
+) -> Iterator[tuple[dist.Store, int, int]]:
+    """Rank 0 opens a store on a free port, and tells the others over MPI."""
+    mpi = _module()
+    own, size = mpi.start()
+    hosts = mpi.all_gather(socket.gethostname())
+    host = "127.0.0.1" if len(set(hosts)) == 1 else os.environ.get("MASTER_ADDR") or hosts[0]
+    if own == 0:
+        listener = socket.create_server((host if len(set(hosts)) == 1 else "", 0), backlog=size)
+        port = listener.getsockname()[1]
+        store = dist.TCPStore(
+            host,
+            port,
+            size,
+            True,
+            timeout,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+        )
+        mpi.all_gather(str(port))
+    else:
+        store = dist.TCPStore(host, int(mpi.all_gather("")[0]), size, False, timeout)
+    yield store, own, size

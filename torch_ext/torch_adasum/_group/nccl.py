@@ -1,0 +1,38 @@
+"""Torch's NCCL backend, as a group's connection between GPUs."""
+
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from torch_adasum import _compat
+from torch_adasum._group.registry import GroupSpec
+
+
+def is_usable() -> bool:
+    return dist.is_nccl_available() and torch.cuda.device_count() > 0
+
+
+def is_options(options: object) -> bool:
+    return dist.is_nccl_available() and isinstance(options, dist.ProcessGroupNCCL.Options)
+
+
+def make(store: dist.Store, spec: GroupSpec) -> Any:
+    options = spec.nccl_options or dist.ProcessGroupNCCL.Options()
+    _compat.set_timeout(options, spec.timeout)
+    options.global_ranks_in_group = spec.global_ranks
+    options.group_name = spec.name
+    store = dist.PrefixStore("nccl", store)
+    # Read once, by this constructor: it then starts no watchdog, which would end the process where
+    # ours raises an error. We never call the wait() that it also changes.
+    variable = "TORCH_NCCL_BLOCKING_WAIT"
+    before = os.environ.get(variable)
+    os.environ[variable] = "1"
+    try:
+        return dist.ProcessGroupNCCL(store, spec.rank, len(spec.global_ranks), options)
+    finally:
+        if before is None:
+            del os.environ[variable]
+        else:
+            os.environ[variable] = before

@@ -1,0 +1,94 @@
+"""Lets each rank step alone, and then combines the changes to the parameters."""
+
+from itertools import cycle
+
+import torch
+
+from torch_adasum import _compat
+from torch_adasum._optimizer.grouping import Grouping
+from torch_adasum._reduction.channel import GROUPS_IN_FLIGHT, Channel, Tensors
+from torch_adasum._stored import pickled_in
+
+
+@pickled_in("torch_adasum._local_steps")
+class LocalSteps:
+    """The steps since the last reduction.
+
+    Attributes:
+        count: how many there were, including those that a joined rank only watched.
+        agreed: the value at the last reduction of each parameter that may have moved since.
+    """
+
+    def __init__(self, channel: Channel, grouping: Grouping) -> None:
+        self._channel = channel
+        self._grouping = grouping
+        self.count = 0
+        self.agreed: dict[torch.Tensor, torch.Tensor] = {}
+        # Kept between steps, because touching fresh memory costs more than the arithmetic.
+        self._spare: dict[torch.Tensor, torch.Tensor] = {}
+        self._buffers: dict[object, torch.Tensor] = {}
+
+    @torch.no_grad()
+    def remember(self, parameters: Tensors) -> None:
+        """Call this before they move.
+
+        Copying them now, and not at the last reduction, keeps what the user has done to them
+        before the first local step, such as loading or clamping weights.
+        """
+        if fresh := [each for each in parameters if each not in self.agreed]:
+            copies = [self._memory_for(each) for each in fresh]
+            _compat.foreach_copy_(copies, fresh)
+            self.agreed.update(zip(fresh, copies, strict=True))
+
+    def _memory_for(self, parameter: torch.Tensor) -> torch.Tensor:
+        spare = self._spare.pop(parameter, None)
+        if spare is None or _kind(spare) != _kind(parameter):
+            return torch.empty_like(parameter)
+        return spare
+
+    def forget(self) -> None:
+        self._spare.update(self.agreed)
+        self.count, self.agreed = 0, {}
+
+    @torch.no_grad()
+    def combine(self, parameters: Tensors) -> None:
+        """Leaves all ranks with the same parameters; if that fails, with the last agreed ones."""
+        try:
+            contributors, *movers = self._channel.count(
+                [bool(self.agreed), *(each in self.agreed for each in parameters)]
+            )
+            if moved := [each for each, ranks in zip(parameters, movers, strict=True) if ranks]:
+                self.remember(moved)
+                slots = cycle(range(GROUPS_IN_FLIGHT))
+                self._channel.pipeline(
+                    self._grouping.split(moved),
+                    lambda group: self._changes(group, next(slots)),
+                    self._channel.postscale(contributors),
+                    self._apply,
+                )
+        except BaseException:
+            for parameter, agreed in self.agreed.items():
+                parameter.copy_(agreed)
+            raise
+        finally:
+            self.forget()
+
+    def _changes(self, group: Tensors, slot: int) -> Tensors:
+        # Side by side in one buffer, they are sent without being packed first.
+        sizes, key = [each.numel() for each in group], (slot, group[0].device, group[0].dtype)
+        if key not in self._buffers or len(self._buffers[key]) < sum(sizes):
+            self._buffers[key] = group[0].new_empty(sum(sizes))
+        return [
+            torch.sub(each, self.agreed[each], out=piece.view_as(each))
+            for each, piece in zip(
+                group, self._buffers[key][: sum(sizes)].split(sizes), strict=True
+            )
+        ]
+
+    def _apply(self, group: Tensors, changes: Tensors) -> None:
+        for each, change in zip(group, changes, strict=True):
+            torch.add(self.agreed[each], change, out=each)
+
+
+def _kind(tensor: torch.Tensor) -> object:
+    return tensor.shape, tensor.dtype, tensor.device

@@ -1,0 +1,73 @@
+"""Checks that the ranks hold the same model, and copies one rank's values to the others."""
+
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.optim import Optimizer
+
+from torch_adasum._compat import tree_map_only
+from torch_adasum._group.rendezvous import Settings, check_shared
+from torch_adasum._reduction.channel import Tensors
+
+
+def check_parameters(parameters: Tensors) -> None:
+    for index, each in enumerate(parameters):
+        is_subclass = type(each).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        if is_subclass or each.layout != torch.strided:
+            raise TypeError(
+                f"adasum: parameter {index} is a {type(each).__name__} with layout {each.layout}, "
+                "but DistributedOptimizer needs a whole, dense copy of each on every rank"
+            )
+    devices = {each.device for each in parameters}
+    others = [device for device in devices if device.type != "cpu"]
+    if len(others) > 1 or any(device.type != "cuda" for device in others):
+        raise ValueError(
+            f"adasum: the parameters are on {' and '.join(sorted(map(str, devices)))}, but a rank "
+            "can reduce only on the CPU and on one GPU"
+        )
+    for device in devices:
+        _check_disjoint(parameters, device)
+
+
+def _check_disjoint(parameters: Tensors, device: torch.device) -> None:
+    # One's result would be taken for the other's own change. Strided views may interleave and
+    # not overlap, so only their first byte is certain.
+    spans = sorted(
+        (each.data_ptr(), each.nbytes if each.is_contiguous() else 1, index)
+        for index, each in enumerate(parameters)
+        if each.device == device and each.numel()
+    )
+    for (start, length, first), (next_start, _, second) in pairwise(spans):
+        if next_start < start + length:
+            raise ValueError(
+                f"adasum: parameters {first} and {second} share memory; to tie weights, use one "
+                "Parameter in both places"
+            )
+
+
+def check_ranks_agree(own: Settings, group: dist.ProcessGroup | None) -> None:
+    by_rank: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(by_rank, own, group)
+    check_shared(by_rank, list(by_rank[0]))
+
+
+def broadcast_parameters(parameters: Tensors, source: int, group: dist.ProcessGroup | None) -> None:
+    for parameter in parameters:
+        # Memory formats may differ between ranks.
+        value = parameter.detach().contiguous()
+        dist.broadcast(value, group=group, group_src=source)
+        if not parameter.is_contiguous():
+            parameter.detach().copy_(value)
+
+
+def broadcast_state(optimizer: Optimizer, source: int, group: dist.ProcessGroup | None) -> None:
+    is_source = dist.get_rank(group) == source
+    # Pickled on a GPU, the state would be unpickled on that same GPU by every rank.
+    box = [
+        tree_map_only(torch.Tensor, torch.Tensor.cpu, optimizer.state_dict()) if is_source else {}
+    ]
+    dist.broadcast_object_list(box, group=group, group_src=source)
+    if not is_source:
+        optimizer.load_state_dict(box[0])

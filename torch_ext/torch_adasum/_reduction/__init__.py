@@ -1,0 +1,1 @@
+"""The way from layers to the backend, which the hook and the optimizer share."""
