@@ -10,33 +10,54 @@ ifeq ($(shell command -v nvidia-smi),)
 export TORCH_CUDA_ARCH_LIST ?= 9.0
 endif
 
-PIP := $(VENV)/bin/python -m pip install --quiet
+# Python compiles the few modules that it imports sooner than pip compiles them all.
+PIP := $(VENV)/bin/python -m pip install --quiet --no-compile
+TOGETHER := --no-print-directory --jobs --keep-going PARALLEL=1
 TORCHRUN := tools/on-loopback $(VENV)/bin/torchrun --standalone --local-addr 127.0.0.1
 SOURCES := CMakeLists.txt setup.py pyproject.toml $(shell find csrc -type f)
+CHECKS := $(filter test lint,$(MAKECMDGOALS))
 CXX_FILES := $(shell find csrc test -regex '.*\.\(cpp\|h\|inc\|cu\|cuh\)')
 
 .PHONY: demo test lint format bench conformance test-gpu test-versions test-install packages
 .PHONY: test-multinode test-sanitizers test-arm convergence soak FORCE
+.PHONY: checks build-core run-test run-cpp-tests run-python-tests run-lint
+ifndef PARALLEL
 .NOTPARALLEL:
+endif
 
 demo: $(VENV)/.package $(VENV)/.demo
 	@python -m torch_adasum
 	@OMP_NUM_THREADS=1 $(TORCHRUN) --nproc-per-node 8 examples/digits.py
 
-test: packages $(VENV)/.package $(VENV)/.test
-	cmake $(BUILD) -DADASUM_TESTS=ON --log-level=WARNING
-	cmake --build $(BUILD) --target core_tests stream_tests
+test lint: checks
+
+# The core compiles while torch installs. Then all that was asked for runs at once, since many tests
+# mostly wait.
+checks:
+	@$(MAKE) $(TOGETHER) build-core $(VENV)/.torch
+	@$(MAKE) --no-print-directory $(VENV)/.package $(CHECKS:%=$(VENV)/.%) $(VENV)/.test
+	@$(MAKE) $(TOGETHER) $(CHECKS:%=run-%)
+
+build-core: packages $(VENV)/.tools
+	cmake -S . -B $(BUILD) -G Ninja -DCMAKE_BUILD_TYPE=Release -DADASUM_TESTS=ON --log-level=WARNING
+	nice cmake --build $(BUILD) --target core_tests
+
+run-test: run-cpp-tests run-python-tests
+
+run-cpp-tests:
+	cmake --build $(BUILD) --target stream_tests
 	$(BUILD)/test/cpp/core_tests
 	$(BUILD)/test/cpp/stream_tests
-	tools/on-loopback pytest -q
 
-lint: packages $(VENV)/.package $(VENV)/.test $(VENV)/.lint
+run-python-tests:
+	tools/on-loopback pytest -q --numprocesses 3 --dist loadgroup
+
+run-lint:
 	clang-format --dry-run --Werror $(CXX_FILES)
 	ruff format --check
 	ruff check
-	mypy
-	cmake $(BUILD) -DADASUM_TESTS=ON --log-level=WARNING
-	python tools/tidy.py $(BUILD)
+	nice mypy
+	nice python tools/tidy.py $(BUILD)
 
 format: $(VENV)/.lint
 	clang-format -i $(CXX_FILES)
@@ -86,10 +107,13 @@ test-install:
 packages:
 	@tools/need-packages g++ catch2 ccache iproute2 libopenmpi-dev openmpi-bin
 
-$(VENV)/.torch:
+$(VENV)/.tools:
 	$(PYTHON) -m venv $(VENV)
-	$(PIP) --upgrade 'pip>=25.1'
-	$(PIP) '$(TORCH)' 'setuptools>=77' cmake ninja
+	$(PIP) 'pip>=25.1' 'setuptools>=77' cmake ninja
+	@touch $@
+
+$(VENV)/.torch: | $(VENV)/.tools
+	$(PIP) '$(TORCH)'
 	@touch $@
 
 $(VENV)/.compilers: $(VENV)/.torch FORCE

@@ -80,7 +80,9 @@ TEST_CASE("shared memory of any size gives the bits that messages give") {
                                                               {Algorithm::Tree, Op::Average},
                                                               {Algorithm::Ring, Op::Adasum}}));
   CAPTURE(ranks, sharers, bytesPerRank, algorithm, op);
-  Job job(ranks, DType::F32, {5, 0, 120001, 1, 0, 64, 30000, 0});
+  // The smallest pipes hold one cache line. The payload is still too large to be attached.
+  const int64_t length = 120000 / (bytesPerRank < 1 << 20 ? ranks - 1 : 1);
+  Job job(ranks, DType::F32, {5, 0, length + 1, 1, 0, 64, length / 4, 0});
   expectBitsOfMessages(job, sharers, bytesPerRank, algorithm, op);
 }
 

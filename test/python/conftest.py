@@ -10,6 +10,7 @@ import os
 import hypothesis
 import pytest
 import torch
+import torch._dynamo  # optimizers and DDP import it; forked workers now have it for free
 
 from torch_adasum._group import mpi
 from workers import TRANSPORTS, MpiWorkers, Workers
@@ -59,6 +60,14 @@ def pytest_generate_tests(metafunc):
     if "workers" in metafunc.fixturenames:
         chosen = metafunc.definition.get_closest_marker("transports")
         metafunc.parametrize("workers", chosen.args if chosen else TRANSPORTS, indirect=True)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    # Starting MPI's ranks is slow, so one of xdist's processes runs all tests that need them.
+    for item in items if config.pluginmanager.hasplugin("xdist") else []:
+        if hasattr(item, "callspec") and item.callspec.params.get("workers") == "mpi":
+            item.add_marker(pytest.mark.xdist_group("mpi"))
 
 
 @pytest.hookimpl(tryfirst=True)

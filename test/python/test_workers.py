@@ -30,9 +30,10 @@ def test_a_pool_that_is_slow_to_start_or_loses_a_process_starts_again(workers, m
     pool = harness.MpiWorkers("mpi", 2) if is_mpi else harness.Workers("shared")
     try:
         if is_mpi:
-            with monkeypatch.context() as patch, pytest.raises(TimeoutError):
+            with monkeypatch.context() as patch:
                 patch.setattr(harness, "SECONDS_TO_START", 0.01)
-                pool.run(2, count_ranks)
+                with pytest.raises(TimeoutError):
+                    pool.run(2, count_ranks)
         os.kill(assert_works(pool), signal.SIGKILL)
         wait(pool.connections)
         assert_works(pool)

@@ -47,14 +47,19 @@ def run_job(module, name, arguments, rank, size, path, backend, timeout, options
     torch.set_num_threads(1)
     environment, excepthook = dict(os.environ), sys.excepthook
     os.environ.update(TRANSPORTS[transport])
+    store = dist.FileStore(path, size)
     dist.init_process_group(
         backend,
-        store=dist.FileStore(path, size),
+        store=store,
         rank=rank,
         world_size=size,
         timeout=timedelta(seconds=timeout),
         pg_options=adasum.Options(**options) if options else None,
     )
+    # Gloo fails to connect if a peer has already run its test and left.
+    store.set(f"connected {rank}", "")
+    store.wait([f"connected {peer}" for peer in range(size)])
+    del store
     result = getattr(importlib.import_module(module), name)(**arguments)
     if dist.is_initialized():
         dist.destroy_process_group()
