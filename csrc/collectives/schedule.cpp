@@ -102,14 +102,17 @@ void Schedule::shareNorms(Context& context, const Payload& payload,
 }
 
 void Schedule::agreeAndReduce(Context& context, const Signature& signature,
-                              std::span<const Payload> payloads, const Reduction& reduction) const {
+                              std::span<const Payload> payloads, const Reduction& reduction,
+                              const std::function<void()>& agreed) const {
   if (payloads.size() == 1 && goesWhole(payloads[0], reduction)) {
-    reduceWhole(context, planFor(payloads[0], reduction)[0], payloads[0], reduction,
-                agreeDirectly(context, signature, payloads.data()));
+    const auto inputs = agreeDirectly(context, signature, payloads.data());
+    agreed();
+    reduceWhole(context, planFor(payloads[0], reduction)[0], payloads[0], reduction, inputs);
     shareNorms(context, payloads[0], reduction);
     return;
   }
   agree(context, signature);
+  agreed();
   for (const Payload& payload : payloads) {
     reduce(context, payload, reduction);
   }

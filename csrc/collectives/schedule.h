@@ -16,9 +16,10 @@ class Schedule {
   void agree(Context& context, const Signature& signature) const;
   void reduce(Context& context, const Payload& payload, const Reduction& reduction) const;
 
-  // Both, in a single round where the call is small.
-  void agreeAndReduce(Context& context, const Signature& signature,
-                      std::span<const Payload> payloads, const Reduction& reduction) const;
+  // Both, in a single round where the call is small. Calls `agreed` between the two.
+  void agreeAndReduce(
+      Context& context, const Signature& signature, std::span<const Payload> payloads,
+      const Reduction& reduction, const std::function<void()>& agreed = [] {}) const;
 
  private:
   void shareNorms(Context& context, const Payload& payload, const Reduction& reduction) const;

@@ -228,6 +228,19 @@ TEST_CASE("a barrier completes only after earlier collectives on streams") {
   CHECK(late.work->isCompleted());
 }
 
+TEST_CASE("a barrier's timeout is for the ranks to arrive, not for their earlier calls to end") {
+  Ranks group;
+  group.nccl[1]->latency = 1500ms;
+  std::array tensors{Tensors{upload(inputOf(0), 0)}, Tensors{upload(inputOf(1), 1)}};
+  std::vector<WorkPtr> barriers;
+  for (int rank = 0; rank < 2; ++rank) {
+    group.ranks[rank]->broadcast(tensors[rank], {});
+    barriers.push_back(group.ranks[rank]->barrier({.timeout = 500ms}));
+  }
+  std::ranges::for_each(barriers, [](const WorkPtr& barrier) { CHECK(barrier->wait()); });
+  CHECK(read(tensors[1][0]).equal(inputOf(0)));
+}
+
 TEST_CASE("tensors that the caller drops stay safe from the allocator") {
   Ranks group;
   Gate gate(0);
@@ -291,6 +304,20 @@ TEST_CASE("a batch that raises leaves no call held back") {
                          group.ranks[1]->broadcast(tensors[1], {})};
   std::ranges::for_each(works, [](const WorkPtr& work) { work->wait(10s); });
   CHECK(read(tensors[1][0]).equal(inputOf(1)));
+}
+
+TEST_CASE("what a batch has launched before a refused call counts as a call") {
+  Ranks group;
+  std::array tensors{Tensors{upload(inputOf(0), 0)}, Tensors{upload(inputOf(1), 1)}};
+  for (int rank = 0; rank < 2; ++rank) {
+    Backend& backend = *group.ranks[rank];
+    const uint64_t before = backend.getSequenceNumberForGroup();
+    backend.startCoalescing();
+    backend.broadcast(tensors[rank], {});
+    backend.send(tensors[rank], 1 - rank, kReservedTag);
+    CHECK_THROWS_WITH(backend.endCoalescing(), Contains("reserved"));
+    CHECK(backend.getSequenceNumberForGroup() == before + 1);
+  }
 }
 
 TEST_CASE("ranks that disagree on a stream get an error, and so does their next call") {

@@ -65,11 +65,11 @@ def assert_elements(result, expected, magnitudes, tolerance):
     )
 
 
-def assert_adasum(result, inputs, expected=None, slack=1):
+def assert_adasum(result, inputs, expected=None, slack=1, rounded_to=None):
     expected = tree(inputs) if expected is None else expected
     # Rounding follows the terms of a sum, which may cancel.
     magnitudes = functools.reduce(torch.maximum, map(torch.abs, widen(inputs)), expected.abs())
-    assert_elements(result, expected, magnitudes, slack * TOLERANCE[result.dtype])
+    assert_elements(result, expected, magnitudes, slack * TOLERANCE[rounded_to or result.dtype])
 
 
 def everyones(value, group=None):

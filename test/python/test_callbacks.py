@@ -92,6 +92,37 @@ def test_many_callbacks_of_messages_may_wait_for_futures_of_messages(rank):
 
 
 @pytest.mark.ranks(2, timeout=10, limit=15)
+def test_a_blocked_callback_of_a_message_holds_up_no_collective(rank):
+    tensor = torch.ones(1)
+    if rank == 1:
+        for tag in range(2):
+            late(rank, f"send {tag}")
+            dist.send(tensor, 0, tag=tag)
+        late(rank)
+        for _ in range(2):
+            dist.all_reduce(tensor)
+        dist.send(tensor, 0, tag=2)
+        return
+    last, blocked, chain = torch.zeros(1), threading.Event(), []
+
+    def block(_):
+        blocked.set()
+        dist.recv(last, 1, tag=2)
+
+    def receive_again(_):
+        chain.append(dist.irecv(torch.zeros(1), 1, tag=1).get_future().then(block))
+        release("send 1")
+
+    first = dist.irecv(torch.zeros(1), 1, tag=0).get_future().then(receive_again)
+    release("send 0")
+    blocked.wait()
+    twice = STARTS["sum"](tensor).get_future().then(lambda _: dist.all_reduce(tensor))
+    release()
+    torch.futures.wait_all([first, twice, *chain])
+    assert last.item() == 4
+
+
+@pytest.mark.ranks(2, timeout=10, limit=15)
 def test_a_slow_callback_holds_up_no_call(rank):
     late(rank)
     go_on = threading.Event()

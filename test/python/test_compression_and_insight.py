@@ -57,7 +57,7 @@ def test_compression_keeps_tiny_and_huge_layers_side_by_side(rank, size, through
     results, _ = reduce(through, [each[rank] for each in layers], compression=wire)
     for result, inputs in zip(results, layers, strict=True):
         expected = RULES.get(through, reference.tree)(reference.widen(inputs))
-        reference.assert_elements(result, expected, expected.abs(), 2 * reference.TOLERANCE[wire])
+        reference.assert_adasum(result, inputs, expected, slack=2, rounded_to=wire)
     assert_same_on_all_ranks(*results)
     # Nothing that had passed through 16 bits could have these low bits set.
     assert not (results[1].view(torch.int32) & 0x1FFF).any()

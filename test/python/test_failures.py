@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from launch import script, torchrun
-from test_waiting import CALLS, late, release, store
+from test_waiting import CALLS, exchange, late, release, store
 from torch_adasum import ADASUM, Options, grouped_all_reduce
 
 
@@ -134,6 +134,25 @@ def test_a_receive_from_anyone_does_not_hold_up_destroy():
     dist.destroy_process_group()
     with pytest.raises(dist.DistBackendError, match="destroyed"):
         work.wait()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.transports("shared")
+def test_a_message_that_has_arrived_does_not_fail_with_its_group(rank):
+    tensor = torch.full((1,), float(rank))
+    if rank == 0:
+        for tag in range(2000):
+            dist.irecv(torch.ones(1), 1, tag=1 + tag)
+    work = exchange(tensor, rank)
+    if rank == 1:
+        work.wait()
+    dist.all_reduce(torch.ones(1))  # over the same connection, and so behind the message
+    if rank == 0:
+        store().wait(["go"])
+        dist.group.WORLD.abort()
+        assert work.wait()
+    release()
+    assert tensor.item() == 1
 
 
 @pytest.mark.ranks(2)

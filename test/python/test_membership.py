@@ -1,14 +1,12 @@
 """A backend goes on with other members and connections."""
 
-from datetime import timedelta
-
 import pytest
 import torch
 import torch.distributed as dist
 
 from reference import assert_adasum, gradients
 from test_resources import our_threads
-from test_waiting import store
+from test_waiting import barrier_within, store
 from torch_adasum import ADASUM
 from torch_adasum._group.creation import replace_members
 from torch_adasum._group.registry import backend_of
@@ -37,7 +35,7 @@ def test_a_backend_shrinks_after_a_failure_and_grows_again(rank):
     assert_reduces(backend, rank, [0, 1, 2])
     if rank != 0:
         with pytest.raises(dist.DistBackendError, match="failed"):
-            dist.barrier(timeout=timedelta(seconds=0.2))
+            barrier_within(0.2)
         replace(backend, [2, 1], rank)
         assert (backend.rank(), backend.size()) == (2 - rank, 2)
         assert_reduces(backend, rank, [2, 1])

@@ -65,7 +65,7 @@ WRAPPERS = {
 @pytest.mark.ranks(2, timeout=5)
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_a_tensor_with_no_memory_of_its_own_is_refused(wrapper):
-    with pytest.raises(TypeError, match=r"tensor 1 .*no memory of its own"):
+    with pytest.raises(TypeError, match=r"tensor \d .*no memory of its own"):
         WRAPPERS[wrapper](CALLS["grouped"])
     assert_usable()
 

@@ -177,6 +177,23 @@ def test_a_barrier_completes_after_earlier_collectives():
     assert all(work.is_completed() for work in works)
 
 
+def barrier_within(seconds):
+    options = dist.BarrierOptions()
+    options.timeout = timedelta(seconds=seconds)
+    dist.group.WORLD.barrier(options).wait()
+
+
+@pytest.mark.ranks(2, timeout=3000, limit=15)
+@pytest.mark.parametrize("earlier", ["all_reduce(ADASUM)", "all_reduce"])
+def test_a_barrier_keeps_its_own_timeout_behind_a_call_that_lacks_a_rank(rank, earlier):
+    late(rank)
+    if rank == 0:
+        CALLS[earlier][0](torch.ones(2), rank)
+        with pytest.raises(dist.DistBackendError, match=r"barrier #2 failed.*Missing: rank 1"):
+            barrier_within(0.2)
+        release()
+
+
 @pytest.mark.ranks(2)
 def test_a_barrier_against_another_call_is_an_error_on_both(rank):
     with pytest.raises(dist.DistBackendError, match="ALLREDUCE on rank 0; BARRIER on rank 1"):

@@ -244,10 +244,8 @@ WorkPtr Backend::barrier(const c10d::BarrierOptions& options) {
 }
 
 void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool waitAllRanks) {
-  // Gloo's own goes first, and not behind earlier calls, so that a missing rank is named in its
-  // words and within this call's own timeout.
-  group()->library().monitoredBarrier(options, waitAllRanks);
-  barrier(options)->wait();
+  const auto group = this->group();
+  runMonitoredBarrier(group->engine(), group->library(), options, waitAllRanks);
 }
 
 }  // namespace adasum

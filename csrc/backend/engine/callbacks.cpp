@@ -59,8 +59,10 @@ bool Callbacks::waitForEarlierJobs(Clock::duration most) {
     return true;
   }
   std::unique_lock lock(serving->mutex_);
-  return serving->changed_.wait_for(
-      lock, most, [] { return serving->running_.front().thread == std::this_thread::get_id(); });
+  return serving->changed_.wait_for(lock, most, [] {
+    const auto hasPlace = [](const Running& job) { return job.place != kNoPlace; };
+    return std::ranges::find_if(serving->running_, hasPlace)->place == servedPlace;
+  });
 }
 
 void Callbacks::join() {
@@ -98,7 +100,7 @@ void Callbacks::serve() {
       }
     }
     auto job = queue_.extract(queue_.begin());
-    const auto own = running_.insert(running_.end(), {std::this_thread::get_id(), Clock::now()});
+    const auto own = running_.insert(running_.end(), {job.key(), Clock::now()});
     if (!queue_.empty()) {
       addSpareThread();
     }

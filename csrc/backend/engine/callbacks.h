@@ -43,7 +43,7 @@ class Callbacks {
 
  private:
   struct Running {
-    std::thread::id thread;
+    uint64_t place;
     Clock::time_point since;
   };
 

@@ -17,7 +17,7 @@ void onTorchThreads(int64_t count, const std::function<void(Range)>& body) {
               "a CPU kernel failed");
 }
 
-Signature withPlace(Signature own, const Operation& operation, int64_t skipped) {
+Signature withOrder(Signature own, const Operation& operation, int64_t skipped) {
   const std::array<uint64_t, 4> words{operation.sequence(), static_cast<uint64_t>(skipped),
                                       static_cast<uint64_t>(operation.call().type), own.hash};
   return {hashOf(std::as_bytes(std::span(words))), [words, describe = std::move(own.describe)] {
@@ -80,6 +80,7 @@ void Engine::waitForEarlierCallbacks(const Operation& operation) {
 }
 
 void Engine::start(Visit& visit, const c10::intrusive_ptr<Work>& work, Task& task, HostBody& body) {
+  work->setQueueTimeout(task.timeout);
   Job job = open(work, task, std::move(body));
   // The caller's thread must stay able to take a Ctrl-C.
   if (job.body.awaited && transport_->traits().interruptible && progress_.claim()) {
@@ -91,7 +92,7 @@ void Engine::start(Visit& visit, const c10::intrusive_ptr<Work>& work, Task& tas
   }
 }
 
-void Engine::start(Visit& visit, const c10::intrusive_ptr<Work>& work, Task& task,
+void Engine::start(Visit& /*visit*/, const c10::intrusive_ptr<Work>& work, Task& task,
                    StreamBody& body) {
   Operation& operation = *work->operation();
   if (task.signature) {
@@ -110,8 +111,7 @@ void Engine::start(Visit& visit, const c10::intrusive_ptr<Work>& work, Task& tas
   } else if (!task.signature) {
     state_->open(work->operation(), Operation::State::OnStream);
   }
-  visit.passTurn();
-  work->publishOnStream(nccl);
+  work->publishOnStream(nccl);  // before a later call gets onto the stream
 }
 
 void Engine::start(Visit& visit, const c10::intrusive_ptr<Work>& work, Task& task,
@@ -136,7 +136,7 @@ Engine::Job Engine::open(const c10::intrusive_ptr<Work>& work, Task& task, HostB
   // A barrier has no data that could be paired wrongly, and leaves the count to the next call.
   const int64_t skipped = task.call.type == c10d::OpType::BARRIER ? 0 : skipped_.exchange(0);
   return {work->operation(), work->operation()->usesStream() ? nullptr : work,
-          withPlace(std::move(*task.signature), *work->operation(), skipped), task.timeout,
+          withOrder(std::move(*task.signature), *work->operation(), skipped), task.timeout,
           std::move(body)};
 }
 
@@ -144,17 +144,19 @@ void Engine::run(const Job& job) {
   Operation& operation = *job.operation;
   std::optional<Failure> failure;
   try {
-    operation.moveTo(Operation::State::Running);
+    operation.moveTo(Operation::State::Comparing);
     if (state_->broken()) {
       throw Error({Failure::Kind::Disconnected});
     }
     stayOn(operation.call().device);
     transport_->setWaitLimits({job.timeout, interruptCall});
+    const std::function<void()> agreed = [&] { operation.moveTo(Operation::State::Running); };
     if (!job.body.comparesSignatures) {
       schedule_.agree(context_, job.signature);
+      agreed();
     }
     if (job.body.run) {
-      job.body.run({operation, job.signature, context_});
+      job.body.run({operation, job.signature, context_, agreed});
     }
   } catch (...) {
     failure = failureOf(std::current_exception());

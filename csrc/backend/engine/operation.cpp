@@ -5,10 +5,10 @@ namespace {
 
 using State = Operation::State;
 
-// New ─┬─► Queued ──► Running ─┬───────────────┐
-//      ├───────────────────────┴─► OnStream ───┤
-//      ├─► InLibrary ──────────────────────────┼─► Succeeded
-//      └───────────────────────────────────────┘
+// New ─┬─► Queued ──► Comparing ──► Running ─┬───────────────┐
+//      ├─────────────────────────────────────┴─► OnStream ───┤
+//      ├─► InLibrary ────────────────────────────────────────┼─► Succeeded
+//      └─────────────────────────────────────────────────────┘
 //
 // Each state that has begun may also lead to Failed.
 bool mayFollow(State from, State to) {
@@ -18,12 +18,14 @@ bool mayFollow(State from, State to) {
     case State::Queued:
     case State::InLibrary:
       return from == State::New;
-    case State::Running:
+    case State::Comparing:
       return from == State::Queued;
+    case State::Running:
+      return from == State::Comparing;
     case State::OnStream:
       return from == State::New || from == State::Running;
     case State::Succeeded:
-      return from != State::Queued;
+      return from != State::Queued && from != State::Comparing;
     case State::Failed:
       return from != State::New;
   }

@@ -26,7 +26,8 @@ class Operation {
   enum class State : uint8_t {
     New,        // not yet through the engine's door
     Queued,     // behind earlier calls on the progress thread
-    Running,    // there, or on the caller's thread
+    Comparing,  // there, or on the caller's thread: waiting for the other ranks' signatures
+    Running,    // all ranks have made the same call
     InLibrary,  // with Gloo or MPI, which will say when it ends
     OnStream,   // the host's part is done, and the fence decides
     Succeeded,

@@ -14,11 +14,12 @@ struct HostBody {
   struct Arguments {
     const Operation& operation;
     const Signature& signature;
-    Context& context;  // in host memory
+    Context& context;                     // in host memory
+    const std::function<void()>& agreed;  // see comparesSignatures
   };
 
   std::function<void(const Arguments&)> run;
-  // Whether `run` has the signatures compared, to attach a payload or to do something before.
+  // Whether `run` has the signatures compared, so as to attach a payload, and then calls `agreed`.
   // Otherwise they are known to agree when it starts.
   bool comparesSignatures = false;
   // The caller will wait for it at once, so it may run on the caller's thread.
@@ -36,7 +37,7 @@ struct StreamBody {
 
 // Hands the call to Gloo or MPI, which match calls by themselves and take no signature.
 struct LibraryBody {
-  // Does not wait for a peer. An exception refuses the call.
+  // An exception refuses the call. Other threads' collectives wait while it runs.
   std::function<void()> post;
   // Sees to it that Engine::finish() is called when the library is done.
   std::function<void(const c10::intrusive_ptr<Work>&)> follow;

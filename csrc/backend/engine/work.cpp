@@ -32,8 +32,8 @@ void Work::publishOnStream(const WorkPtr& nccl) {
   endProfilerEvent();
   operation_->placeFence(std::make_shared<Fence>(operation_->call().device, nccl));
   future_ = nccl ? nccl->getFuture() : completedFuture();
-  // A batch's future has no tensors, and so no events.
-  if (nccl && future_ && future_->storages().empty()) {
+  // A batch's future has no tensors, and so no events. Nor has a gather's away from its root.
+  if (nccl && future_ && (future_->hasError() || future_->storages().empty())) {
     future_.reset();
   }
 }
@@ -90,7 +90,26 @@ bool Work::blockThreadUntil(Clock::time_point deadline) {
   return true;
 }
 
+// A call's own timeout starts only when it leaves the queue. But a rank that has not come to the
+// call at the queue's head in that time has not come to this one either.
+void Work::blockThreadWhileQueued() {
+  using enum Operation::State;
+  while (operation_->state() == Queued && queueTimeout_ < group_->timeout()) {
+    const std::vector<OperationPtr> tracked = group_->tracked(/*collectivesOnly=*/true);
+    const auto head = std::ranges::find_if(tracked, [](const OperationPtr& each) {
+      const Operation::State state = each->state();
+      return state == Queued || state == Comparing || state == Running;
+    });
+    if (!blockThreadUntil(Clock::now() + queueTimeout_) && head != tracked.end() &&
+        *head != operation_ && (*head)->state() == Comparing) {
+      group_->fail(*operation_, timedOut(queueTimeout_));
+      return;
+    }
+  }
+}
+
 void Work::blockThread() {
+  blockThreadWhileQueued();
   // Collectives on the host time out by themselves. A send or receive may be posted long ahead, so
   // as on Gloo, its time runs from the wait.
   if ((operation_->usesStream() || !operation_->call().collective()) &&

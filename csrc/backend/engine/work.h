@@ -24,7 +24,9 @@ class Work final : public c10d::Work {
   const OperationPtr& operation() const { return operation_; }
   GroupState& group() const { return *group_; }
   void setSourceRank(int rank) { sourceRank_ = rank; }
-  // Is told when a thread starts and stops waiting. Set before the user has the Work.
+  // These two are set before the user has the Work. The listener is told when a thread starts and
+  // stops waiting.
+  void setQueueTimeout(std::chrono::milliseconds timeout) { queueTimeout_ = timeout; }
   void setWaitListener(std::function<void(bool)> listener) { waitListener_ = std::move(listener); }
 
   // The engine calls one of these. The outputs are final, or the call has failed:
@@ -35,6 +37,7 @@ class Work final : public c10d::Work {
  private:
   void endProfilerEvent();
   void blockThread();
+  void blockThreadWhileQueued();
   bool blockThreadUntil(Clock::time_point deadline);
   void noteEndSeen();
   void throwIfFailed() const;
@@ -49,6 +52,7 @@ class Work final : public c10d::Work {
   OperationPtr operation_;
   Tensors outputs_;
   std::atomic<int> sourceRank_;
+  std::chrono::milliseconds queueTimeout_ = kCentury;
   std::function<void(bool)> waitListener_;
   std::atomic<bool> endSeen_ = false;
   FuturePtr future_;  // under c10d's mutex_. On the host, it is made only when asked for.

@@ -30,7 +30,8 @@ FuturePtr Work::futureOnHost() {
   if (collective && group_->collectiveCallbacks.runsThisThread()) {
     withoutGil([this] { blockThread(); });
   }
-  // For the same reason, a message's callback has its futures completed by the other threads.
+  // So may a message's callback. The futures that it asks for are completed by the collectives'
+  // threads, without a place among their callbacks.
   Callbacks& callbacks = collective || group_->messageCallbacks.runsThisThread()
                              ? group_->collectiveCallbacks
                              : group_->messageCallbacks;
@@ -42,7 +43,7 @@ FuturePtr Work::futureOnHost() {
   if (hasEnded(operation_->state()) && (endSeen_ || !collective || callbacks.idle())) {
     return completedFuture();
   }
-  const FuturePtr future = makeFuture(operation_->call().device);
+  FuturePtr future = makeFuture(operation_->call().device);
   if (const std::scoped_lock lock(mutex_); future_) {
     return future_;
   } else {

@@ -51,6 +51,7 @@ void Group::drain(Clock::time_point deadline) {
       return;
     }
   }
+  state_->pollStreams();
 }
 
 void Group::waitUntilQuiet(Clock::time_point deadline) {

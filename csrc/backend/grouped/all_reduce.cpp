@@ -19,7 +19,8 @@ HostBody onCpu(const Schedule& schedule, RequestPtr request, bool awaited) {
       at::init_num_threads();
     }
     request->run(call.context, [&](std::span<const Payload> payloads) {
-      schedule.agreeAndReduce(call.context, call.signature, payloads, request->reduction());
+      schedule.agreeAndReduce(call.context, call.signature, payloads, request->reduction(),
+                              call.agreed);
     });
   };
   return {.run = std::move(run), .comparesSignatures = true, .awaited = awaited};
@@ -44,28 +45,31 @@ HostBody throughHost(const Schedule& schedule, const RequestPtr& request,
   }};
 }
 
-// The side stream must be the current one.
+// The side stream must be the current one by the time the body runs.
 StreamBody overNccl(const Schedule& schedule, const RequestPtr& request,
                     const std::shared_ptr<SideStream>& side, const BackendPtr& nccl) {
-  return {[&schedule, request, side, nccl](const std::function<void()>& waitForAgreement) {
-    if (!std::exchange(side->connected, true)) {
-      // A communicator that is still starting cannot be aborted, so this once the ranks agree
-      // first.
-      waitForAgreement();
-      // NCCL starts a communicator only in a call that all ranks make together.
-      Tensors token{at::zeros({1}, at::device(request->device()))};
-      nccl->allreduce(token)->synchronize();
-    }
-    const c10::impl::VirtualGuardImpl streams(request->device().type());
-    for (const at::Tensor& tensor : request->tensors()) {
-      streams.recordDataPtrOnStream(tensor.storage().data_ptr(), side->stream);
-    }
-    if (const auto& norms = request->norms()) {
-      streams.recordDataPtrOnStream(norms->storage().data_ptr(), side->stream);
-    }
-    enqueueReduction(schedule, *request, *side);
-    return WorkPtr();
-  }};
+  const auto inputsReady = std::make_shared<Fence>(request->device());
+  return {
+      [&schedule, request, side, nccl, inputsReady](const std::function<void()>& waitForAgreement) {
+        inputsReady->blockCurrentStream();
+        if (!std::exchange(side->connected, true)) {
+          // A communicator that is still starting cannot be aborted, so this once the ranks agree
+          // first.
+          waitForAgreement();
+          // NCCL starts a communicator only in a call that all ranks make together.
+          Tensors token{at::zeros({1}, at::device(request->device()))};
+          nccl->allreduce(token)->synchronize();
+        }
+        const c10::impl::VirtualGuardImpl streams(request->device().type());
+        for (const at::Tensor& tensor : request->tensors()) {
+          streams.recordDataPtrOnStream(tensor.storage().data_ptr(), side->stream);
+        }
+        if (const auto& norms = request->norms()) {
+          streams.recordDataPtrOnStream(norms->storage().data_ptr(), side->stream);
+        }
+        enqueueReduction(schedule, *request, *side);
+        return WorkPtr();
+      }};
 }
 
 }  // namespace
@@ -95,10 +99,8 @@ WorkPtr submitAllReduce(Engine& engine, Devices& devices, Tensors tensors,
                 "adasum: Adasum and grouped calls cannot be captured in a CUDA graph");
     const auto side = devices.sideStream(call.device);
     if (nccl) {
-      const Fence inputsReady(call.device);
-      streamGuard.reset_stream(side->stream);
-      inputsReady.blockCurrentStream();
       task.body = overNccl(engine.schedule(), request, side, nccl);
+      streamGuard.reset_stream(side->stream);
     } else {
       task.body = throughHost(engine.schedule(), request, side);
     }

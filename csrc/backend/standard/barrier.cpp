@@ -1,5 +1,5 @@
-// A rank waits for its earlier collectives, and then compares signatures, which no rank finishes
-// before all have begun.
+// The engine has the ranks compare signatures, which none finishes before all have begun. So all
+// that is left for the body is to wait for this rank's earlier collectives.
 #include "backend/standard/barrier.h"
 
 namespace adasum {
@@ -19,6 +19,7 @@ void waitForEarlierCollectives(GroupState& group, const Operation& barrier,
     if (!ended || (earlier->failure() != nullptr && (earlier->usesStream() || group.broken()))) {
       throw Error({.kind = Failure::Kind::EarlierCallFailed, .detail = titleOf(earlier->id())});
     }
+    group.forget(*earlier);  // on a stream, it may still hold its outputs
   }
 }
 
@@ -27,12 +28,21 @@ void waitForEarlierCollectives(GroupState& group, const Operation& barrier,
 WorkPtr submitBarrier(Engine& engine, std::chrono::milliseconds timeout, bool awaited) {
   const auto run = [&engine, caller = std::this_thread::get_id()](const HostBody::Arguments& call) {
     waitForEarlierCollectives(engine.state(), call.operation, caller);
-    engine.schedule().agree(call.context, call.signature);
   };
   return engine.submit({.call = {c10d::OpType::BARRIER, "barrier"},
                         .signature = Signature{},
-                        .body = HostBody{run, /*comparesSignatures=*/true, awaited},
+                        .body = HostBody{.run = run, .awaited = awaited},
                         .timeout = timeout});
+}
+
+void runMonitoredBarrier(Engine& engine, c10d::Backend& library,
+                         const c10d::BarrierOptions& options, bool waitAllRanks) {
+  // Gloo's own goes first, and not behind earlier calls, so that a missing rank is named in its
+  // words and within this call's own timeout.
+  engine.submit({.call = {c10d::OpType::BARRIER, "monitored_barrier"},
+                 .body = LibraryBody{[&] { library.monitoredBarrier(options, waitAllRanks); },
+                                     [](const c10::intrusive_ptr<Work>& work) { work->end(); }}});
+  submitBarrier(engine, options.timeout, /*awaited=*/true)->wait();
 }
 
 }  // namespace adasum

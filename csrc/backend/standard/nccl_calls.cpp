@@ -24,9 +24,9 @@ WorkPtr submitToNccl(Engine& engine, Devices& devices, std::span<HeldCall> batch
     std::ranges::copy(part.inputs, std::back_inserter(whole.inputs));
     std::ranges::copy(part.outputs, std::back_inserter(whole.outputs));
   }
+  std::exception_ptr refusal;
   whole.makeOn = [&](c10d::Backend& nccl) {
     nccl.startCoalescing();
-    std::exception_ptr refusal;
     try {
       for (HeldCall& held : batch) {
         const c10::StreamGuard guard(held.stream);
@@ -35,21 +35,21 @@ WorkPtr submitToNccl(Engine& engine, Devices& devices, std::span<HeldCall> batch
     } catch (...) {
       refusal = std::current_exception();
     }
-    WorkPtr work;
     try {
-      work = nccl.endCoalescing();
+      return nccl.endCoalescing();
     } catch (...) {
       // Torch's NCCL backend would take every later call for a part of this group.
       const Operation failed(whole.call, /*usesStream=*/false);
       engine.state().fail(failed, failureOf(std::current_exception()));
       throw;
     }
-    if (refusal) {
-      std::rethrow_exception(refusal);
-    }
-    return work;
   };
-  return submitToNccl(engine, devices, whole);
+  // The calls before a refused one have been launched, and must be tracked like any other.
+  WorkPtr work = submitToNccl(engine, devices, whole);
+  if (refusal) {
+    std::rethrow_exception(refusal);
+  }
+  return work;
 }
 
 }  // namespace adasum

@@ -2,8 +2,6 @@
 
 #include <pthread.h>
 
-#include "common/failure.h"
-
 namespace adasum {
 namespace {
 
@@ -11,8 +9,8 @@ using namespace std::chrono_literals;
 
 constexpr size_t kWaiters = 4;
 // A waiter must have time to enter wait(), or even a complete message counts as aborted.
-constexpr Clock::duration kShortestTurn = 200us;
-constexpr Clock::duration kLongestTurn = 10ms;
+constexpr Clock::duration kShortestSlice = 200us;
+constexpr Clock::duration kLongestSlice = 10ms;
 
 }  // namespace
 
@@ -42,10 +40,10 @@ void MessageWaiter::setAwaited(Id id, bool awaited) {
   }
   const Entries::iterator entry = found->second;
   entry->awaitedBy += awaited ? 1 : -1;
-  if (awaited && !entry->turnBegan) {
+  if (awaited && !entry->sliceBegan) {
     queued_.splice(queued_.begin(), queued_, entry);
     if (attended_.size() == kWaiters) {
-      abortTurnsBegunBy(Clock::now(), 1);
+      abortSlicesBegunBy(Clock::now(), 1);
     }
   }
 }
@@ -82,25 +80,24 @@ void MessageWaiter::serve() {
     }
     const auto entry = queued_.begin();
     attended_.splice(attended_.end(), queued_, entry);
-    entry->turnBegan = Clock::now();
+    entry->sliceBegan = Clock::now();
     const bool cancelled = cancelled_;
     lock.unlock();
 
     std::exception_ptr error;
     bool ended = true;
     try {
-      if (cancelled) {
-        throw Error({Failure::Kind::Disconnected});
-      }
-      ended = entry->work->wait(kCentury);  // our own Work keeps the group's timeout
+      // Our own Work keeps the group's timeout. Once cancelled, what has arrived still succeeds.
+      ended = entry->work->wait(cancelled ? 1ms : kCentury);
     } catch (...) {
       error = std::current_exception();
     }
 
     lock.lock();
-    entry->turnBegan.reset();
+    entry->sliceBegan.reset();
     if (!ended) {
-      queued_.splice(queued_.end(), attended_, entry);
+      const bool goesFirst = entry->awaited() && !allWaitersAwaited();
+      queued_.splice(goesFirst ? queued_.begin() : queued_.end(), attended_, entry);
       continue;
     }
     Entries finished;
@@ -120,11 +117,11 @@ void MessageWaiter::keepTime() {
   while (true) {
     wakeTimer_.wait(lock, [&] { return stopping_ || crowded(); });
     const auto begin = Clock::now();
-    if (wakeTimer_.wait_for(lock, turnLength(), [&] { return stopping_; })) {
+    if (wakeTimer_.wait_for(lock, sliceLength(), [&] { return stopping_; })) {
       return;
     }
     if (crowded()) {
-      abortTurnsBegunBy(begin + kShortestTurn / 2, kWaiters);
+      abortSlicesBegunBy(begin + kShortestSlice / 2, kWaiters);
     }
   }
 }
@@ -133,21 +130,24 @@ bool MessageWaiter::crowded() const {
   return entries_.size() > kWaiters;
 }
 
-// Going round all messages takes a sixteenth of the time since anything happened, up to a second,
-// which bounds both the lateness and the CPU used.
-Clock::duration MessageWaiter::turnLength() const {
-  const auto round = std::min<Clock::duration>((Clock::now() - lastNews_) / 16, 1s);
-  const auto turns = static_cast<int64_t>(entries_.size() / kWaiters + 1);
-  return std::clamp(round / turns, kShortestTurn, kLongestTurn);
+bool MessageWaiter::allWaitersAwaited() const {
+  return std::ranges::count_if(attended_, &Entry::awaited) == kWaiters;
 }
 
-void MessageWaiter::abortTurnsBegunBy(Clock::time_point time, size_t most) {
-  const auto awaited = [](const Entry& entry) { return entry.awaitedBy > 0; };
-  // One waiter always goes round.
-  const bool spareAwaited = std::cmp_less(std::ranges::count_if(attended_, awaited), kWaiters);
-  size_t left = spareAwaited ? most : 1;
+// Going round all messages takes a sixteenth of the time since anything happened, up to a second,
+// which bounds both the lateness and the CPU used.
+Clock::duration MessageWaiter::sliceLength() const {
+  const auto round = std::min<Clock::duration>((Clock::now() - lastNews_) / 16, 1s);
+  const auto slices = static_cast<int64_t>(entries_.size() / kWaiters + 1);
+  return std::clamp(round / slices, kShortestSlice, kLongestSlice);
+}
+
+void MessageWaiter::abortSlicesBegunBy(Clock::time_point time, size_t most) {
+  // Awaited messages keep their waiters, unless that would leave none for the rest.
+  const bool keepAwaited = !allWaitersAwaited();
+  size_t left = keepAwaited ? most : 1;
   for (const Entry& entry : attended_) {
-    if (left > 0 && entry.turnBegan <= time && !(spareAwaited && awaited(entry))) {
+    if (left > 0 && entry.sliceBegan <= time && !(keepAwaited && entry.awaited())) {
       entry.work->abort();
       --left;
     }

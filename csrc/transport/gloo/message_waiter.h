@@ -1,7 +1,7 @@
 // Gloo's sends and receives cannot be polled: each completes only inside its own wait(), and a
 // wait that times out closes the group's connections. A wait can, however, be aborted and taken up
 // again. So a few *waiter* threads each wait for one message, and while there are more messages
-// than waiters, a *timer* thread aborts their waits to give the next ones a turn.
+// than waiters, a *timer* thread aborts their waits to give the next ones a time slice.
 #pragma once
 
 #include <condition_variable>
@@ -25,8 +25,8 @@ class MessageWaiter {
   // While a thread is blocked on a message, it goes first and keeps its waiter.
   void setAwaited(Id id, bool awaited);
 
-  // Fails all messages, now and later. For when the connections are closed, which does not end a
-  // receive from any rank or a message that is halfway.
+  // Fails all unfinished messages, now and later. For when the connections are closed, which does
+  // not end a receive from any rank or a message that is halfway.
   void cancel();
   // No message may be added afterwards.
   void join();
@@ -37,15 +37,18 @@ class MessageWaiter {
     c10::intrusive_ptr<c10d::Work> work;
     Done done;
     int awaitedBy = 0;
-    std::optional<Clock::time_point> turnBegan = {};  // set while it has a waiter
+    std::optional<Clock::time_point> sliceBegan = {};  // set while it has a waiter
+
+    bool awaited() const { return awaitedBy > 0; }
   };
   using Entries = std::list<Entry>;
 
   void serve();
   void keepTime();
   bool crowded() const;
-  Clock::duration turnLength() const;
-  void abortTurnsBegunBy(Clock::time_point time, size_t most);
+  bool allWaitersAwaited() const;
+  Clock::duration sliceLength() const;
+  void abortSlicesBegunBy(Clock::time_point time, size_t most);
 
   std::mutex mutex_;
   std::condition_variable wakeWaiter_;
