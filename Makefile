@@ -10,7 +10,9 @@ ifeq ($(shell command -v nvidia-smi),)
 export TORCH_CUDA_ARCH_LIST ?= 9.0
 endif
 
-# Python compiles the few modules that it imports sooner than pip compiles them all.
+# Python compiles the few modules that it imports sooner than pip compiles them all, if it may keep
+# the result.
+unexport PYTHONDONTWRITEBYTECODE
 PIP := $(VENV)/bin/python -m pip install --quiet --no-compile
 TOGETHER := --no-print-directory --jobs --keep-going PARALLEL=1
 TORCHRUN := tools/on-loopback $(VENV)/bin/torchrun --standalone --local-addr 127.0.0.1
