@@ -12,15 +12,21 @@ Combination combinationOf(const Reduction& reduction, const Stage& stage);
 // What `rank` adds to the reduction's norms in this stage.
 NormSums normSumsOf(const Reduction& reduction, const Stage& stage, int rank);
 
-// Replaces this rank's input with the combination of all of `operands`. For Adasum, `sharers` are
-// the ranks that hold the rest of the same layers, this one included; each of them must call too.
+// Where the parts of a layer lie, whose dot products add up to the layer's.
+struct LayerParts {
+  std::span<const int> sharers;  // the ranks that have some, this one included
+  int64_t chunks = 1;            // how many times this rank's segments run through the layers
+};
+
+// Replaces this rank's input with the combination of all of `operands`. For Adasum, each of the
+// sharers must call too.
 void combine(Context& context, const Operands& operands, Combination combination,
-             const NormSums& sums, std::span<const int> sharers = {});
+             const NormSums& sums, const LayerParts& parts = {});
 
 // The steps of combine(), for a schedule that takes its dot products piecemeal.
-GramTable reserveTable(Context& context, int64_t layers, int inputs, int64_t sharers);
+GramTable reserveTable(Context& context, int64_t segments, int inputs, const LayerParts& parts);
 // Returns the weighted sum that `combination` comes to, given this rank's part of the dot products.
-Combination solve(Context& context, const GramTable& table, const Combination& combination,
-                  const NormSums& sums, std::span<const int> sharers);
+Combination solve(Context& context, const GramTable& ofSegments, const Combination& combination,
+                  const NormSums& sums, const LayerParts& parts);
 
 }  // namespace adasum

@@ -22,14 +22,20 @@ struct Context {
   Scratch tables;  // Gram records and coefficients
 };
 
+class Mesh;
+
 // result = postscale * op(prescale * input, ...)
 struct Reduction {
   Op op = Op::Sum;
   double prescale = 1;
   double postscale = 1;
-  // If set, two zeros for each layer, in the payload's memory. Adasum leaves there the sum of its
-  // inputs' squared norms and its result's squared norm, both after prescale.
+  // If set, a row of zeros for each layer, in the payload's memory. Adasum leaves its norms there
+  // (NormColumn), after prescale.
   double* norms = nullptr;
+  // If set, Adasum follows this mesh and normalizes its result, for which it needs `norms`.
+  const Mesh* mesh = nullptr;
+
+  int normColumns() const { return adasum::normColumns(mesh != nullptr); }
 };
 
 }  // namespace adasum

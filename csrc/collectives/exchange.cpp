@@ -43,6 +43,9 @@ void Exchange::receiveAside(int peer, Range range, std::byte* into) {
 }
 
 void Exchange::run() {
+  if (sends_.empty() && receives_.empty()) {
+    return;
+  }
   // What goes to several peers is gathered once.
   std::ranges::sort(toGather_, {}, &Range::begin);
   std::vector<Copy> copies;

@@ -37,6 +37,11 @@ std::byte* Payload::address(const Segment& segment, int64_t element) const {
   return segment.own + bytes(element - segment.range.begin);
 }
 
+Range Payload::chunksIn(Range range) const {
+  const int64_t length = size_ / chunks_;
+  return range.empty() ? Range{0, 1} : Range{range.begin / length, ceilDiv(range.end, length)};
+}
+
 Range Payload::layersIn(Range range) const {
   const auto touched = touching(layers_, range);
   const int64_t first = touched.data() - layers_.data();

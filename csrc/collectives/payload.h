@@ -7,9 +7,13 @@
 namespace adasum {
 
 // The layers of one dtype in a call, numbered element by element as if they lay end to end.
+//
+// A reduce-scatter's payload is a row of *chunks* of one length, one for each rank that gets a part
+// of the result. Each chunk has a part of every layer, and layers() lists these parts.
 class Payload {
  public:
-  explicit Payload(DType dtype) : dtype_(dtype), elementSize_(sizeOf(dtype)) {}
+  explicit Payload(DType dtype, int chunks = 1)
+      : dtype_(dtype), elementSize_(sizeOf(dtype)), chunks_(chunks) {}
 
   void reserve(size_t layers) { layers_.reserve(layers); }
   void addLayer(std::byte* data, int64_t count);
@@ -18,7 +22,11 @@ class Payload {
   int64_t size() const { return size_; }
   int64_t bytes(int64_t elements) const { return elements * elementSize_; }
   std::span<const Segment> layers() const { return layers_; }
+  int chunks() const { return chunks_; }
+  int64_t layersInChunk() const { return std::ssize(layers_) / chunks_; }
 
+  // The numbers of the chunks that `range` touches, or else of the first one.
+  Range chunksIn(Range range) const;
   // The numbers of the layers that `range` touches.
   Range layersIn(Range range) const;
   // The part of `range` in each of `layers`, even if empty, numbered from the start of the range.
@@ -36,6 +44,7 @@ class Payload {
 
   DType dtype_;
   int64_t elementSize_;
+  int chunks_;
   int64_t size_ = 0;
   std::vector<Segment> layers_;
   std::vector<Segment> pieces_;  // the layers, joined where they touch in memory

@@ -36,7 +36,7 @@ class Pieces {
     for (int i = 0; i < ranks_; ++i) {
       const int rank = stage.inputs[i].holders[0].rank;
       buffers_[i] = buffers.bufferOf(rank);
-      slices_[i] = rangeOf(stage.owners, rank, payload.size());
+      slices_[i] = rangeOf(stage.owners, rank, payload);
       count_ = std::max(count_, ceilDiv(slices_[i].size(), length_));
     }
   }

@@ -54,34 +54,62 @@ Layout sideBySide(Block inputs) {
   return owners;
 }
 
+// For the stage that finishes a shard group: equal shares, each near what its owner holds.
+Layout oneChunkEach(Block inputs) {
+  Layout owners;
+  for (const Partial& input : inputs) {
+    owners.insert(owners.end(), input.holders.begin(), input.holders.end());
+  }
+  std::ranges::stable_sort(owners, [](const Share& a, const Share& b) {
+    return (2 * a.index + 1) * b.parts < (2 * b.index + 1) * a.parts;  // by their middles
+  });
+  for (int64_t chunk = 0; chunk < std::ssize(owners); ++chunk) {
+    owners[chunk] = {owners[chunk].rank, chunk, std::ssize(owners)};
+  }
+  return owners;
+}
+
 // Walks the whole tree, and keeps the stages that one rank takes part in.
 struct Planner {
   int rank;
   int size;
   size_t radix;
   bool hierarchical;
+  int shards = 1;
   Plan plan = {};
+  int adasumStages = 0;  // of all ranks
 
-  Partial reduce(Level level, bool insideNode) {
-    const size_t width = insideNode ? kMaxInputs : radix;
+  // Reduces every `count` neighbours to one.
+  Level reduceEvery(int count, const Level& level, bool takesMean) {
+    Level next;
+    for (auto first = level.begin(); first != level.end(); first += count) {
+      next.push_back(reduce({first, first + count}, takesMean));
+    }
+    return next;
+  }
+
+  Partial reduce(Level level, bool takesMean) {
+    const size_t width = takesMean ? kMaxInputs : radix;
     while (level.size() > 1) {
       Level next;
       for (size_t first = 0; first < level.size(); first += width) {
         const Block block = Block(level).subspan(first, std::min(width, level.size() - first));
-        next.push_back(block.size() == 1 ? block[0] : merge(block, insideNode));
+        next.push_back(block.size() == 1 ? block[0] : merge(block, takesMean));
       }
       level = std::move(next);
     }
     return level[0];
   }
 
-  Partial merge(Block block, bool insideNode) {
+  Partial merge(Block block, bool takesMean) {
     const Level inputs = evenedOut(block);
-    Partial result{.holders = ownersFor(inputs), .ranks = 0, .fresh = insideNode};
+    Partial result{.holders = {}, .ranks = 0, .fresh = takesMean};
     for (const Partial& input : inputs) {
       result.ranks += input.ranks;
     }
-    addStage(inputs, result, insideNode);
+    result.holders = result.ranks == shards ? oneChunkEach(inputs) : ownersFor(inputs);
+    addStage(inputs, result, takesMean);
+    adasumStages += takesMean ? 0 : 1;
     return result;
   }
 
@@ -114,17 +142,18 @@ struct Planner {
     for (int64_t h = 0; h < holders; ++h) {
       result.holders.push_back({input.holders[h * kMaxInputs].rank, h, holders});
     }
-    addStage({&input, 1}, result, /*insideNode=*/false);
+    addStage({&input, 1}, result, /*takesMean=*/false);
     return result;
   }
 
-  void addStage(Block inputs, const Partial& result, bool insideNode) {
+  void addStage(Block inputs, const Partial& result, bool takesMean) {
     for (int i = 0; i < std::ssize(inputs); ++i) {
       if (std::ranges::count(inputs[i].holders, rank, &Share::rank) > 0) {
         plan.push_back({.inputs = {inputs.begin(), inputs.end()},
                         .own = i,
                         .owners = result.holders,
-                        .insideNode = insideNode,
+                        .sharers = ranksOf(result.holders),
+                        .takesMean = takesMean,
                         .last = result.ranks == size});
       }
     }
@@ -135,19 +164,30 @@ Partial inputOf(int rank) {
   return {.holders = {{rank, 0, 1}}, .ranks = 1};
 }
 
+Level inputsOf(int size) {
+  Level inputs;
+  for (int rank = 0; rank < size; ++rank) {
+    inputs.push_back(inputOf(rank));
+  }
+  return inputs;
+}
+
 }  // namespace
 
-Range Share::of(int64_t elements) const {
+Range Share::of(const Payload& payload) const {
+  const int64_t elements = payload.size();
+  // Exact cuts let a share be a chunk.
+  const int64_t alignment = payload.chunks() > 1 ? 1 : kSliceAlignment;
   const auto cut = [&](int64_t at) {
     const int64_t exact = elements / parts * at + elements % parts * at / parts;
-    return at == parts ? elements : exact / kSliceAlignment * kSliceAlignment;
+    return at == parts ? elements : exact / alignment * alignment;
   };
   return {cut(index), cut(index + 1)};
 }
 
-Range rangeOf(const Layout& layout, int rank, int64_t elements) {
+Range rangeOf(const Layout& layout, int rank, const Payload& payload) {
   const auto share = std::ranges::find(layout, rank, &Share::rank);
-  return share == layout.end() ? Range{} : share->of(elements);
+  return share == layout.end() ? Range{} : share->of(payload);
 }
 
 std::vector<int> ranksOf(const Layout& layout) {
@@ -157,12 +197,8 @@ std::vector<int> ranksOf(const Layout& layout) {
 }
 
 Plan planTree(int rank, int size, int radix) {
-  Level inputs;
-  for (int i = 0; i < size; ++i) {
-    inputs.push_back(inputOf(i));
-  }
   Planner planner{rank, size, static_cast<size_t>(radix), /*hierarchical=*/false};
-  planner.reduce(std::move(inputs), /*insideNode=*/false);
+  planner.reduce(inputsOf(size), /*takesMean=*/false);
   return planner.plan;
 }
 
@@ -178,10 +214,27 @@ Plan planHierarchy(int rank, const std::vector<int>& nodeOfRank, int radix) {
   Planner planner{rank, size, static_cast<size_t>(radix), /*hierarchical=*/true};
   Level means;
   for (const Level& members : nodes) {
-    means.push_back(planner.reduce(members, /*insideNode=*/true));
+    means.push_back(planner.reduce(members, /*takesMean=*/true));
   }
-  planner.reduce(std::move(means), /*insideNode=*/false);
+  planner.reduce(std::move(means), /*takesMean=*/false);
   return planner.plan;
+}
+
+MeshPlan planMesh(int position, int size, int shards, int block, int radix) {
+  Planner planner{position, size, static_cast<size_t>(radix), /*hierarchical=*/false, shards};
+  const int smaller = std::min(shards, block);
+  Level level = planner.reduceEvery(smaller, inputsOf(size), /*takesMean=*/true);
+  level = planner.reduceEvery(shards / smaller, level, /*takesMean=*/false);
+  Layout shardGroup = level[position / shards].holders;
+  for (Stage& inside : planner.plan) {
+    inside.spreads = false;
+  }
+  level = planner.reduceEvery(block / smaller, level, /*takesMean=*/true);
+  const Partial result = planner.reduce(std::move(level), /*takesMean=*/false);
+  return {.stages = std::move(planner.plan),
+          .shardGroup = std::move(shardGroup),
+          .combinesBeforeLast = planner.adasumStages > 1,
+          .everyoneOwnsTheLast = std::ssize(result.holders) == size};
 }
 
 }  // namespace adasum

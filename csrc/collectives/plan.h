@@ -17,7 +17,7 @@
 
 #include <vector>
 
-#include "kernels/types.h"
+#include "collectives/payload.h"
 
 namespace adasum {
 
@@ -27,14 +27,14 @@ struct Share {
   int64_t index;
   int64_t parts;
 
-  Range of(int64_t elements) const;
+  Range of(const Payload& payload) const;
 };
 
 // Shares that cover the payload, in order.
 using Layout = std::vector<Share>;
 
 // Empty if `rank` has no share.
-Range rangeOf(const Layout& layout, int rank, int64_t elements);
+Range rangeOf(const Layout& layout, int rank, const Payload& payload);
 
 std::vector<int> ranksOf(const Layout& layout);
 
@@ -48,17 +48,36 @@ struct Stage {
   std::vector<Partial> inputs;  // a single one is only moved to fewer holders
   int own;                      // the input that this rank holds a share of
   Layout owners;
-  bool insideNode;  // where Adasum takes the mean
+  std::vector<int> sharers;  // the ranks that add up their dot products: the owners, at least
+  bool takesMean;            // in place of Adasum
   bool last;
+  bool spreads = true;  // the result comes back to the inputs' holders
 };
 
 // The stages that one rank takes part in.
 using Plan = std::vector<Stage>;
+
+// A wide stage derives the norms of partial results, which squares the loss from cancellation.
+// Float64 dot products have digits to spare for that only on narrower data.
+inline int radixFor(DType dtype) {
+  return dtype == DType::F64 ? 2 : kMaxInputs;
+}
 
 // `radix` is the most inputs that a stage of Adasum takes: a power of two up to kMaxInputs.
 Plan planTree(int rank, int size, int radix);
 
 // `nodeOfRank` gives ranks of one node the same number.
 Plan planHierarchy(int rank, const std::vector<int>& nodeOfRank, int radix);
+
+// One rank's part in a reduction on a mesh (mesh.h).
+struct MeshPlan {
+  Plan stages;
+  Layout shardGroup;         // who holds the result once the stages have spread it
+  bool combinesBeforeLast;   // whether any rank takes an Adasum before the last stage
+  bool everyoneOwnsTheLast;  // stage
+};
+
+// Ranks go by their position among `size`.
+MeshPlan planMesh(int position, int size, int shards, int block, int radix);
 
 }  // namespace adasum

@@ -1,5 +1,6 @@
 #include "collectives/schedule.h"
 
+#include "collectives/mesh.h"
 #include "collectives/ring.h"
 
 namespace adasum {
@@ -25,7 +26,9 @@ void reduceInBatches(Context& context, const Plan& plan, const Payload& payload,
     if (&layer == &payload.layers().back() ||
         payload.bytes(std::min(batch.size(), rest)) >= kBatchBytes) {
       reduceBySlices(context, plan, batch, reduction);
-      reduction.norms += reduction.norms != nullptr ? 2 * batch.layers().size() : 0;
+      if (reduction.norms != nullptr) {
+        reduction.norms += reduction.normColumns() * batch.layers().size();
+      }
       batch = Payload(payload.dtype());
     }
   }
@@ -43,19 +46,21 @@ Schedule::Schedule(Algorithm algorithm, int rank, const std::vector<int>& nodeOf
       adasumInPairs_(planAdasum(algorithm, rank, nodeOfRank, 2)) {}
 
 const Plan& Schedule::planFor(const Payload& payload, const Reduction& reduction) const {
-  // A wide stage derives the norms of partial results, which squares the loss from cancellation.
-  // Float64 dot products have digits to spare for that only on narrower data.
-  return reduction.op != Op::Adasum      ? elementwise_
-         : payload.dtype() == DType::F64 ? adasumInPairs_
-                                         : adasum_;
+  return reduction.op != Op::Adasum       ? elementwise_
+         : reduction.mesh != nullptr      ? reduction.mesh->plan(payload.dtype()).stages
+         : radixFor(payload.dtype()) == 2 ? adasumInPairs_
+                                          : adasum_;
 }
 
-bool Schedule::inOneStage(const Plan& plan) const {
-  return algorithm_ != Algorithm::Ring && plan.size() == 1 && std::ssize(plan[0].inputs) == size_;
+// Whether it is an allreduce of a single stage, in which all ranks take part.
+bool Schedule::inOneStage(const Payload& payload, const Reduction& reduction) const {
+  const Plan& plan = planFor(payload, reduction);
+  return algorithm_ != Algorithm::Ring && plan.size() == 1 && std::ssize(plan[0].inputs) == size_ &&
+         plan[0].spreads;
 }
 
 bool Schedule::goesWhole(const Payload& payload, const Reduction& reduction) const {
-  return inOneStage(planFor(payload, reduction)) &&
+  return inOneStage(payload, reduction) &&
          payload.bytes(payload.size()) <= kAttachedBytes / (size_ - 1);
 }
 
@@ -70,6 +75,10 @@ void Schedule::agree(Context& context, const Signature& signature) const {
 }
 
 void Schedule::reduce(Context& context, const Payload& payload, const Reduction& reduction) const {
+  if (reduction.mesh != nullptr && !inOneStage(payload, reduction)) {
+    reduceOnMesh(context, payload, reduction);  // even if empty, since other columns may not be
+    return;
+  }
   if (payload.size() == 0) {
     return;
   }
@@ -83,8 +92,8 @@ void Schedule::reduce(Context& context, const Payload& payload, const Reduction&
     reduceOnRing(context, payload, reduction);
   } else if (goesWhole(payload, reduction)) {
     reduceWhole(context, plan[0], payload, reduction, gatherWhole(context, payload));
-  } else if (inOneStage(plan) && reduction.op == Op::Adasum && context.device.favoursBatches() &&
-             payload.bytes(payload.size()) >= 2 * kBatchBytes) {
+  } else if (inOneStage(payload, reduction) && reduction.op == Op::Adasum &&
+             context.device.favoursBatches() && payload.bytes(payload.size()) >= 2 * kBatchBytes) {
     reduceInBatches(context, plan, payload, reduction);
   } else {
     reduceBySlices(context, plan, payload, reduction);
@@ -92,13 +101,37 @@ void Schedule::reduce(Context& context, const Payload& payload, const Reduction&
   shareNorms(context, payload, reduction);
 }
 
+// The last stage normalizes, so its owners need the norms that earlier stages have found.
+void Schedule::reduceOnMesh(Context& context, const Payload& payload,
+                            const Reduction& reduction) const {
+  const MeshPlan& plan = reduction.mesh->plan(payload.dtype());
+  const auto last = std::ranges::find_if(plan.stages, &Stage::last);
+  reduceStages(context, {plan.stages.begin(), last}, payload, reduction);
+  if (plan.combinesBeforeLast) {
+    reduceNorms(context, payload, reduction, Op::Sum);
+  }
+  reduceStages(context, {last, plan.stages.end()}, payload, reduction);
+  spreadStages(context, plan.stages, payload);
+  reduction.mesh->deliverChunks(context, payload);
+  if (!plan.everyoneOwnsTheLast) {
+    reduceNorms(context, payload, reduction, Op::Max);  // the others have only a part of each sum
+  }
+}
+
 void Schedule::shareNorms(Context& context, const Payload& payload,
                           const Reduction& reduction) const {
-  if (reduction.norms != nullptr) {
-    Payload norms(DType::F64);
-    norms.addLayer(reinterpret_cast<std::byte*>(reduction.norms), 2 * std::ssize(payload.layers()));
-    reduce(context, norms, {Op::Sum});
+  // On a mesh, all owners of the last stage have counted them.
+  if (reduction.norms != nullptr && reduction.mesh == nullptr) {
+    reduceNorms(context, payload, reduction, Op::Sum);
   }
+}
+
+void Schedule::reduceNorms(Context& context, const Payload& payload, const Reduction& reduction,
+                           Op op) const {
+  Payload norms(DType::F64);
+  norms.addLayer(reinterpret_cast<std::byte*>(reduction.norms),
+                 reduction.normColumns() * payload.layersInChunk());
+  reduce(context, norms, {op});
 }
 
 void Schedule::agreeAndReduce(Context& context, const Signature& signature,

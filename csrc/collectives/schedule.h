@@ -22,9 +22,12 @@ class Schedule {
       const Reduction& reduction, const std::function<void()>& agreed = [] {}) const;
 
  private:
+  void reduceOnMesh(Context& context, const Payload& payload, const Reduction& reduction) const;
   void shareNorms(Context& context, const Payload& payload, const Reduction& reduction) const;
+  void reduceNorms(Context& context, const Payload& payload, const Reduction& reduction,
+                   Op op) const;
   const Plan& planFor(const Payload& payload, const Reduction& reduction) const;
-  bool inOneStage(const Plan& plan) const;
+  bool inOneStage(const Payload& payload, const Reduction& reduction) const;
   bool goesWhole(const Payload& payload, const Reduction& reduction) const;
 
   Algorithm algorithm_;

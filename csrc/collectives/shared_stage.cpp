@@ -31,14 +31,15 @@ class SharedStage {
 
   // Returns the weighted sum that `combination` comes to.
   Combination firstPass(const Combination& combination, const NormSums& sums) {
-    const GramTable table = reserveTable(context_, std::ssize(payload_.layers()), inputs_, inputs_);
+    const LayerParts parts{stage_.sharers, payload_.chunks()};
+    const GramTable table = reserveTable(context_, std::ssize(payload_.layers()), inputs_, parts);
     std::fill_n(table.records, table.segments * gramSize(inputs_), 0);
     for (int64_t piece = 0; piece < pieces_.count(); ++piece) {
       offer(piece);
       barrier();
       multiply(piece, table);
     }
-    return solve(context_, table, combination, sums, ranks_);
+    return solve(context_, table, combination, sums, parts);
   }
 
   void secondPass(const Combination& combination, bool offeredBefore) {
@@ -56,6 +57,9 @@ class SharedStage {
   }
 
  private:
+  // Otherwise they stay with their owners.
+  bool sharesResults() const { return stage_.last && stage_.spreads; }
+
   void barrier() { buffers_.barrier(ranks_); }
 
   void offer(int64_t piece) {
@@ -78,15 +82,14 @@ class SharedStage {
     if (combination.segmentWeights != nullptr) {
       combination.segmentWeights += layers.begin * inputs_;
     }
-    if (stage_.last) {
+    if (sharesResults()) {
       combination.duplicate = pieces_.result(stage_.own, piece);
     }
     context_.device.combine(operands, combination);
   }
 
-  // Before the last stage, results stay with their owners.
   void collect(int64_t piece) {
-    if (stage_.last) {
+    if (sharesResults()) {
       copyForOthers([&](int owner) {
         payload_.scatter(pieces_.range(owner, piece), pieces_.result(owner, piece), copies_);
       });

@@ -11,8 +11,8 @@ namespace adasum {
 bool fitsSharedBuffers(Transport& transport, const Stage& stage);
 
 // What messages would give for this stage, bit for bit, with kernels that read the other ranks'
-// slices in shared memory. After the last stage, it also brings them all the whole result. Needs no
-// scratch memory for the payload.
+// slices in shared memory. A last stage that spreads also brings them all the whole result. Needs
+// no scratch memory for the payload.
 void reduceInSharedBuffers(Context& context, const Stage& stage, const Payload& payload,
                            const Reduction& reduction);
 

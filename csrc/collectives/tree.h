@@ -11,6 +11,11 @@ namespace adasum {
 void reduceBySlices(Context& context, const Plan& plan, const Payload& payload,
                     const Reduction& reduction);
 
+// Its two halves.
+void reduceStages(Context& context, std::span<const Stage> stages, const Payload& payload,
+                  const Reduction& reduction);
+void spreadStages(Context& context, const Plan& plan, const Payload& payload);
+
 // Where the whole input of each other rank has arrived, by rank.
 using Arrivals = std::array<const std::byte*, kMaxInputs>;
 

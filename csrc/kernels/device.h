@@ -47,11 +47,20 @@ struct GramTable {
   bool continued = false;  // gram() adds to the records; on the CPU only
 };
 
-// On request, Adasum adds up two squared norms for each segment: the inputs' and the result's.
+// A row of norms: the sum of the inputs' squared norms, and the result's squared norm. A reduction
+// that normalizes also counts the inputs that are not zero.
+enum NormColumn : uint8_t { kOfInputs, kOfResult, kNonzeroInputs };
+
+ADASUM_SHARED constexpr int normColumns(bool normalizes) {
+  return normalizes ? 3 : 2;
+}
+
+// On request, Adasum adds to a row of norms for each segment.
 struct NormSums {
   double* norms = nullptr;
   unsigned inputs = 0;  // a bit for each input that counts
   bool result = false;
+  bool normalizes = false;  // the result, by the row as it then stands (rule.h)
 };
 
 struct Copy {

@@ -56,6 +56,12 @@ ADASUM_SHARED void applyTree(const double* gram, int inputs, double* c) {
   }
 }
 
+// The result's norm over the root mean square of the inputs' that are not zero, and at least 1.
+ADASUM_SHARED double relativeLength(const double* norms) {
+  const double squared = norms[kOfResult] / norms[kOfInputs] * norms[kNonzeroInputs];
+  return squared > 1 && std::isfinite(squared) ? sqrt(squared) : 1;
+}
+
 // applyTree for one segment of a table. Another op keeps its weights, if the segment is finite.
 ADASUM_SHARED void solveSegment(const GramTable& table, int64_t segment, Op op, double* c,
                                 const NormSums& sums) {
@@ -64,18 +70,28 @@ ADASUM_SHARED void solveSegment(const GramTable& table, int64_t segment, Op op, 
     c[0] = std::isfinite(gramTrace(gram, table.inputs)) ? c[0] : NAN;
     return;
   }
-  const auto add = [&](int column, Subtree part) {
-    const int exponent = static_cast<int>(gram[gramProducts(table.inputs)]);
-    sums.norms[2 * segment + column] += ldexp(dot(gram, c, part, part), exponent);
+  if (sums.norms == nullptr) {
+    applyTree(gram, table.inputs, c);
+    return;
+  }
+  double* norms = sums.norms + segment * normColumns(sums.normalizes);
+  const auto squaredNorm = [&](Subtree part) {
+    return ldexp(dot(gram, c, part, part), static_cast<int>(gram[gramProducts(table.inputs)]));
   };
-  for (int i = 0; sums.norms != nullptr && i < table.inputs; ++i) {
-    if ((sums.inputs >> i & 1) != 0) {
-      add(0, {i, i + 1});
+  for (int i = 0; i < table.inputs; ++i) {
+    const double input = (sums.inputs >> i & 1) != 0 ? squaredNorm({i, i + 1}) : 0;
+    norms[kOfInputs] += input;
+    if (sums.normalizes && input != 0) {
+      norms[kNonzeroInputs] += 1;
     }
   }
   applyTree(gram, table.inputs, c);
-  if (sums.norms != nullptr && sums.result) {
-    add(1, {0, table.inputs});
+  if (sums.result) {
+    norms[kOfResult] += squaredNorm({0, table.inputs});
+    const double length = sums.normalizes ? relativeLength(norms) : 1;
+    for (int i = 0; i < table.inputs; ++i) {
+      c[i] /= length;
+    }
   }
 }
 

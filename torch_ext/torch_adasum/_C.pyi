@@ -36,6 +36,11 @@ class Membership:
         watchdog: bool,
     ) -> None: ...
 
+class Mesh:
+    def __init__(
+        self, rank: int, columns: Sequence[Sequence[int]], shards: int, block: int
+    ) -> None: ...
+
 class Backend(_Backend):
     def __init__(self, membership: Membership) -> None: ...
     def replace(self, membership: Membership) -> None: ...
@@ -47,6 +52,14 @@ class Backend(_Backend):
         postscale: float = 1.0,
         norms: torch.Tensor | None = None,
         awaited: bool = False,
+    ) -> dist.Work: ...
+    def reduce_on_mesh(
+        self,
+        mesh: Mesh,
+        layers: Sequence[torch.Tensor],
+        parameters: Sequence[int],
+        norms: torch.Tensor,
+        awaited: bool,
     ) -> dist.Work: ...
     def scratch_bytes(self) -> int: ...
     def close(self, grace: timedelta) -> None: ...

@@ -71,8 +71,19 @@ bool isFlat(const at::Tensor& tensor) {
   return tensor.is_contiguous() && !tensor.is_neg() && !tensor.is_conj();
 }
 
-// The words of a signature: these, then each tensor's dtype, rank and sizes.
-enum Word : uint8_t { kOp, kPrescale, kPostscale, kDevice, kNorms, kCount, kTensors };
+// The words of a signature: these, then on a mesh each tensor's parameter, and then each tensor's
+// dtype, rank and sizes.
+enum Word : uint8_t {
+  kOp,
+  kPrescale,
+  kPostscale,
+  kDevice,
+  kNorms,
+  kBlock,
+  kShards,
+  kCount,
+  kWords
+};
 
 std::vector<Fact> describe(const std::vector<int64_t>& words) {
   const auto number = [&](Word word) {
@@ -81,14 +92,19 @@ std::vector<Fact> describe(const std::vector<int64_t>& words) {
         text.data(),
         std::to_chars(text.begin(), text.end(), std::bit_cast<double>(words[word])).ptr);
   };
+  const c10::IntArrayRef parameters(words.data() + kWords, words[kBlock] != 0 ? words[kCount] : 0);
   std::vector<Fact> facts{
       {"the op", kOpNames[words[kOp]]},
       {"prescale_factor", number(kPrescale)},
       {"postscale_factor", number(kPostscale)},
       {"the device type", c10::DeviceTypeName(c10::DeviceType(words[kDevice]), true)},
+      {"attach's tuned_for", words[kBlock] != 0 ? std::to_string(words[kBlock]) : "unset"},
+      {"the number of shards", std::to_string(words[kShards])},
+      {"the parameters that have a gradient", c10::str(parameters)},
       {"whether to report insight", words[kNorms] != 0 ? "yes" : "no"},
       {"the number of tensors", std::to_string(words[kCount])}};
-  for (size_t at = kTensors, index = 0; at < words.size(); at += 2 + words[at + 1], ++index) {
+  for (size_t at = kWords + parameters.size(), index = 0; at < words.size();
+       at += 2 + words[at + 1], ++index) {
     const c10::IntArrayRef sizes(words.data() + at + 2, words[at + 1]);
     facts.push_back({c10::str("the dtype of tensor ", index), nameOf(at::ScalarType(words[at]))});
     facts.push_back({c10::str("the shape of tensor ", index), c10::str(sizes)});
@@ -110,43 +126,54 @@ bool isGroupable(const Tensors& tensors, const c10d::ReduceOp& op) {
 }
 
 Request::Request(Tensors tensors, const GroupedOptions& options)
-    : tensors_(std::move(tensors)), norms_(options.norms) {
-  const auto& [op, prescale, postscale, norms, timeout, awaited] = options;
+    : tensors_(std::move(tensors)), norms_(options.norms), onMesh_(options.onMesh) {
+  const auto& [op, prescale, postscale, norms, timeout, awaited, onMesh] = options;
   const auto known = lookUp<Op>(kOps, op.op_);
   TORCH_CHECK_VALUE(known, "adasum: a grouped allreduce cannot take PREMUL_SUM; ",
                     "use SUM with prescale_factor");
   TORCH_CHECK_VALUE(std::isfinite(prescale) && std::isfinite(postscale),
                     "adasum: scale factors must be finite, but got ", prescale, " and ", postscale);
-  reduction_ = {*known, prescale, postscale};
+  reduction_ = {*known, prescale, postscale, nullptr, onMesh.mesh.get()};
   for (size_t i = 0; i < tensors_.size(); ++i) {
     checkTensor(tensors_[i], i, reduction_);
     TORCH_CHECK_VALUE(tensors_[i].device() == device(),
                       "adasum: all tensors of a call must be on one device, but tensor 0 is on ",
                       device(), " and tensor ", i, " is on ", tensors_[i].device());
   }
-  checkNoOverlap(tensors_);
+  if (onMesh.mesh) {
+    TORCH_INTERNAL_ASSERT(norms && onMesh.parameters.size() == tensors_.size());
+  } else {
+    checkNoOverlap(tensors_);
+  }
   if (norms) {
     const auto otherType = [&](const at::Tensor& tensor) {
       return dtypeOf(tensor) != dtypeOf(tensors_[0]);
     };
-    TORCH_INTERNAL_ASSERT(norms->is_contiguous() && norms->numel() == 2 * std::ssize(tensors_) &&
+    TORCH_INTERNAL_ASSERT(norms->is_contiguous() &&
+                          norms->numel() == reduction_.normColumns() * std::ssize(tensors_) &&
                           norms->device() == device() && std::ranges::none_of(tensors_, otherType));
     reduction_.norms = norms->data_ptr<double>();
   }
 }
 
 Signature Request::signature() const {
+  const Mesh* mesh = reduction_.mesh;
   std::vector<int64_t> words{static_cast<int64_t>(reduction_.op),
                              std::bit_cast<int64_t>(reduction_.prescale),
                              std::bit_cast<int64_t>(reduction_.postscale),
                              static_cast<int64_t>(device().type()),
                              norms_ ? 1 : 0,
+                             mesh != nullptr ? mesh->block() : 0,
+                             mesh != nullptr ? mesh->shards() : 1,
                              std::ssize(tensors_)};
-  words.reserve(kTensors + 4 * tensors_.size());
+  words.reserve(kWords + 5 * tensors_.size());
+  words.insert(words.end(), onMesh_.parameters.begin(), onMesh_.parameters.end());
+  const bool shapesAgree = mesh == nullptr || !mesh->splitsLayers();
   for (const at::Tensor& tensor : tensors_) {
     words.push_back(static_cast<int64_t>(tensor.scalar_type()));
-    words.push_back(tensor.dim());
-    for (const int64_t size : tensor.sizes()) {
+    const c10::IntArrayRef sizes = shapesAgree ? tensor.sizes() : c10::IntArrayRef();
+    words.push_back(std::ssize(sizes));
+    for (const int64_t size : sizes) {
       words.push_back(size);
     }
   }
@@ -154,8 +181,27 @@ Signature Request::signature() const {
   return {hash, [words = std::move(words)] { return describe(words); }};
 }
 
+Payload Request::chunksAsPayload() const {
+  const DType dtype = dtypeOf(tensors_[0]).value_or(DType::F32);
+  const int shards = onMesh_.mesh->shards();
+  Payload payload(dtype, shards);
+  payload.reserve(shards * tensors_.size());
+  for (const int shard : onMesh_.mesh->chunkOrder(dtype)) {
+    for (const at::Tensor& rows : tensors_) {
+      auto* first = static_cast<std::byte*>(rows.data_ptr());
+      const int64_t offset = rows.numel() > 0 ? shard * rows.stride(0) * rows.element_size() : 0;
+      payload.addLayer(first + offset, realLength(rows) / shards);
+    }
+  }
+  return payload;
+}
+
 void Request::run(Context& context,
                   const std::function<void(std::span<const Payload>)>& reduce) const {
+  if (onMesh_.mesh && onMesh_.mesh->shards() > 1) {
+    reduce(std::array{chunksAsPayload()});
+    return;
+  }
   // Lets any thread write to Parameters and inference tensors, whatever mode the caller was in.
   const c10::InferenceMode inference;
 

@@ -2,8 +2,18 @@
 
 #include "backend/compat.h"
 #include "collectives/agreement.h"
+#include "collectives/mesh.h"
 
 namespace adasum {
+
+// Makes an Adasum a reduction of gradients. Its tensors have one dtype and do not overlap. With
+// several shards each is a matrix, with a contiguous row for each shard, and only this rank's own
+// row gets the result.
+struct OnMesh {
+  std::shared_ptr<const Mesh> mesh;
+  // Which parameter each tensor belongs to. Shapes cannot tell, since they differ between columns.
+  std::vector<int64_t> parameters;
+};
 
 struct GroupedOptions {
   c10d::ReduceOp op;
@@ -12,6 +22,7 @@ struct GroupedOptions {
   std::optional<at::Tensor> norms;  // see Reduction
   std::chrono::milliseconds timeout = c10d::kUnsetTimeout;
   bool awaited = false;  // the caller will wait for it at once
+  OnMesh onMesh = {};
 };
 
 // An Adasum or grouped allreduce, checked and ready for a schedule.
@@ -32,8 +43,11 @@ class Request {
   void run(Context& context, const std::function<void(std::span<const Payload>)>& reduce) const;
 
  private:
+  Payload chunksAsPayload() const;
+
   Tensors tensors_;
   std::optional<at::Tensor> norms_;
+  OnMesh onMesh_;
   Reduction reduction_;
 };
 

@@ -105,6 +105,16 @@ WorkPtr groupedAllReduce(Backend& backend, py::handle items, py::handle op, py::
   return backend.groupedAllReduce(std::move(tensors), std::move(options));
 }
 
+WorkPtr reduceOnMesh(Backend& backend, std::shared_ptr<Mesh> mesh, Tensors layers,
+                     std::vector<int64_t> parameters, at::Tensor norms, bool awaited) {
+  const py::gil_scoped_release released;
+  return backend.groupedAllReduce(std::move(layers),
+                                  {.op = kAdasumOp,
+                                   .norms = std::move(norms),
+                                   .awaited = awaited,
+                                   .onMesh = {std::move(mesh), std::move(parameters)}});
+}
+
 template <class T>
 void bindWork(py::module_& module, const char* name) {
   py::class_<T, c10d::Work, c10::intrusive_ptr<T>>(module, name).def("exception", &exceptionOf);
@@ -153,10 +163,16 @@ void bindBackend(py::module_& module) {
            py::kw_only(), "store"_a, "library"_a, "transport"_a, "make_nccl"_a, "split"_a,
            "node_of_rank"_a, "timeout"_a, "algorithm"_a, "blocking_wait"_a, "watchdog"_a);
 
+  py::class_<Mesh, std::shared_ptr<Mesh>>(module, "Mesh")
+      .def(py::init<int, const std::vector<std::vector<int>>&, int, int>(), "rank"_a, "columns"_a,
+           "shards"_a, "block"_a);
+
   py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
       .def(py::init<Membership>())
       .def("grouped_all_reduce", &groupedAllReduce, "tensors"_a, "op"_a, "prescale"_a = 1.0,
            "postscale"_a = 1.0, "norms"_a = py::none(), "awaited"_a = false)
+      .def("reduce_on_mesh", &reduceOnMesh, "mesh"_a, "layers"_a, "parameters"_a, "norms"_a,
+           "awaited"_a)
       // Torch calls this on ranks outside a new group. Subgroups connect by themselves.
       .def("perform_nocolor_split", [](Backend&, const py::object&) {})
       .def("scratch_bytes", &Backend::scratchBytes, WithoutGil())

@@ -11,6 +11,7 @@
 #include <cstring>
 #include <deque>
 #include <functional>
+#include <mutex>
 #include <stdexcept>
 #include <vector>
 
@@ -36,6 +37,7 @@ inline dim3 blockIdx;
 class Block {
  public:
   static inline int64_t launches = 0;
+  static inline std::mutex oneLaunch;  // ranks are threads, and share the fibers
 
   static void run(unsigned threads, std::function<void()> kernel) {
     kernel_ = std::move(kernel);
@@ -126,6 +128,7 @@ inline const char* cudaGetErrorString(cudaError_t /*error*/) {
 template <class Kernel, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, Kernel kernel,
                                const Arguments&... arguments) {
+  const std::scoped_lock lock(Block::oneLaunch);
   ++Block::launches;
   for (blockIdx.x = 0; blockIdx.x < config->gridDim.x; ++blockIdx.x) {
     Block::run(config->blockDim.x, [&] { kernel(arguments...); });

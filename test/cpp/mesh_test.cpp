@@ -1,0 +1,231 @@
+#include "collectives/mesh.h"
+
+#include "cuda_on_host/device.h"
+#include "kernels/rule.h"
+#include "support/host.h"
+#include "support/job.h"
+
+namespace adasum::test {
+namespace {
+
+struct MeshShape {
+  int columns = 1;
+  int positions = 2;
+  int shards = 1;
+  int block = 1;
+};
+
+// The definition: blocks' means, their Adasum shard group by shard group, and its length.
+std::pair<Vector, long double> normalized(const std::vector<Vector>& inputs,
+                                          const MeshShape& shape) {
+  std::vector<Vector> blocks;
+  long double squares = 0;
+  int nonzero = 0;
+  for (auto first = inputs.begin(); first != inputs.end(); first += shape.block) {
+    blocks.push_back(mean({first, first + shape.block}));
+    squares += dot(blocks.back(), blocks.back());
+    nonzero += dot(blocks.back(), blocks.back()) > 0 ? 1 : 0;
+  }
+  std::vector<Vector> groups;
+  const int inGroup = std::max(1, shape.shards / shape.block);
+  for (auto first = blocks.begin(); first != blocks.end(); first += inGroup) {
+    groups.push_back(tree({first, first + inGroup}));
+  }
+  const Vector u = tree(groups);
+  const long double length = nonzero > 0 ? std::max(1.0L, sqrtl(dot(u, u) * nonzero / squares)) : 1;
+  return {mix(1 / length, u, 0, u), length};
+}
+
+// One reduction on a mesh whose ranks are shuffled. A whole layer is its columns' parts end to end,
+// and each of those is its shards.
+class MeshJob {
+ public:
+  // `shardLengths` is by layer, then column.
+  MeshJob(MeshShape shape, DType dtype, std::vector<std::vector<int64_t>> shardLengths)
+      : network(shape.columns * shape.positions),
+        shape_(shape),
+        dtype_(dtype),
+        lengths_(std::move(shardLengths)),
+        norms_(network.size()) {
+    std::vector<int> ranks(network.size());
+    std::iota(ranks.begin(), ranks.end(), 0);
+    std::ranges::shuffle(ranks, std::mt19937(network.size()));
+    for (auto first = ranks.begin(); first != ranks.end(); first += shape.positions) {
+      columns_.emplace_back(first, first + shape.positions);
+    }
+    data.resize(network.size());
+    for (unsigned layer = 0; layer < lengths_.size(); ++layer) {
+      addLayer(layer);
+    }
+  }
+
+  void run(const Host* host = nullptr, bool cuda = false) {
+    network.run([&](Transport& inner) {
+      const int rank = inner.rank();
+      const auto shared = host != nullptr ? host->join(inner) : nullptr;
+      const std::unique_ptr<Device> device =
+          cuda ? makeCudaOnHost() : std::make_unique<CpuDevice>();
+      Context context(shared ? *shared : inner, *device);
+      const Mesh mesh(rank, columns_, shape_.shards, shape_.block);
+      Payload payload(dtype_, shape_.shards);
+      for (const int shard : mesh.chunkOrder(dtype_)) {
+        for (Array& layer : data[rank]) {
+          const int64_t length = layer.size() / shape_.shards;
+          payload.addLayer(layer.data() + payload.bytes(shard * length), length);
+        }
+      }
+      norms_[rank].assign(3 * lengths_.size(), 0);
+      Schedule(Algorithm::Tree, rank, std::vector<int>(network.size()))
+          .reduce(context, payload,
+                  {.op = Op::Adasum, .norms = norms_[rank].data(), .mesh = &mesh});
+    });
+  }
+
+  // What the ranks of one shard group in each column hold of a layer, put together.
+  Vector result(size_t layer, int shardGroup) const {
+    Vector whole;
+    for (int column = 0; column < shape_.columns; ++column) {
+      const int64_t length = lengths_[layer][column];
+      for (int shard = 0; shard < shape_.shards; ++shard) {
+        const Vector all =
+            data[columns_[column][shardGroup * shape_.shards + shard]][layer].values();
+        whole.insert(whole.end(), all.begin() + shard * length, all.begin() + (shard + 1) * length);
+      }
+    }
+    return whole;
+  }
+
+  void expect() const {
+    const double slack = sizeOf(dtype_) == 2 ? 4 : 1;  // one rounding in each stage
+    for (size_t layer = 0; layer < lengths_.size(); ++layer) {
+      CAPTURE(layer);
+      const auto [expected, length] = normalized(inputs_[layer], shape_);
+      REQUIRE(error(result(layer, 0), expected, inputs_[layer]) <= slack * tolerance(dtype_));
+      for (int group = 1; group < shape_.positions / shape_.shards; ++group) {
+        REQUIRE(result(layer, group) == result(layer, 0));
+      }
+      REQUIRE(relativeLength(&norms_[0][3 * layer]) ==
+              Approx(length).epsilon(4 * slack * tolerance(dtype_)));
+    }
+    REQUIRE(std::ranges::count(norms_, norms_[0]) == network.size());
+  }
+
+  ThreadNetwork network;
+  std::vector<std::vector<Array>> data;  // by rank, then layer
+
+ private:
+  void addLayer(unsigned layer) {
+    std::vector<Vector>& wholes = inputs_.emplace_back(shape_.positions);
+    for (int position = 0; position < shape_.positions; ++position) {
+      const bool unused = layer % 3 == 1 && position / shape_.block % 3 == 1;
+      for (int column = 0; column < shape_.columns; ++column) {
+        const int64_t length = shape_.shards * lengths_[layer][column];
+        // Mostly noise, so that the length is well above 1.
+        const Vector part = mix(0.5, gradient(length, layer + 100 * column, position), 1,
+                                gradient(length, 7777 + 31 * layer + 1000 * position, column));
+        auto& layers = data[columns_[column][position]];
+        const Vector rounded = layers.emplace_back(dtype_, unused ? Vector(length) : part).values();
+        wholes[position].insert(wholes[position].end(), rounded.begin(), rounded.end());
+      }
+    }
+  }
+
+  MeshShape shape_;
+  DType dtype_;
+  std::vector<std::vector<int64_t>> lengths_;
+  std::vector<std::vector<int>> columns_;
+  std::vector<std::vector<Vector>> inputs_;  // by layer, then position
+  std::vector<std::vector<double>> norms_;
+};
+
+int randomDivisor(int number, std::mt19937& random) {
+  int divisor = 0;
+  while (divisor == 0 || number % divisor != 0) {
+    divisor = 1 + static_cast<int>(random() % number);
+  }
+  return divisor;
+}
+
+MeshShape randomShape(int mostPositions, std::mt19937& random) {
+  const int positions = 2 + static_cast<int>(random() % (mostPositions - 1));
+  const int larger = randomDivisor(positions, random);
+  const int smaller = random() % 2 == 0 ? 1 : randomDivisor(larger, random);
+  const bool largeBlocks = random() % 3 == 0;
+  return {1 + static_cast<int>(random() % 3), positions, largeBlocks ? smaller : larger,
+          largeBlocks ? larger : smaller};
+}
+
+// Uneven between columns, and often empty.
+std::vector<std::vector<int64_t>> randomLengths(int columns, int64_t most, std::mt19937& random) {
+  std::vector<std::vector<int64_t>> lengths(1 + random() % 4, std::vector<int64_t>(columns));
+  for (auto& layer : lengths) {
+    std::ranges::generate(layer, [&] { return random() % 4 == 0 ? 0 : 16 + random() % most; });
+  }
+  return lengths;
+}
+
+}  // namespace
+
+TEST_CASE("on any mesh, each rank gets its shard of the normalized Adasum of whole layers") {
+  std::mt19937 random(GENERATE(range(0, 150)));
+  const MeshShape shape = randomShape(random() % 4 == 0 ? 40 : 12, random);
+  const DType dtype = kFloating[random() % 4];
+  CAPTURE(shape.columns, shape.positions, shape.shards, shape.block, dtype);
+  MeshJob job(shape, dtype, randomLengths(shape.columns, 50, random));
+  job.run();
+  job.expect();
+}
+
+TEST_CASE("a mesh works where ranks drop out of later stages, and in batches of layers") {
+  const int shards = GENERATE(1, 65, 130);
+  MeshJob job({1, 130, shards, 1}, DType::F32, {{130 / shards}, {0}});
+  job.run();
+  job.expect();
+  if (shards == 1) {
+    MeshJob batches({}, DType::F32, {{800000}, {5}, {800000}});
+    batches.run();
+    batches.expect();
+  }
+}
+
+TEST_CASE("shared buffers give a mesh the bits of messages") {
+  std::mt19937 random(GENERATE(range(0, 16)));
+  const MeshShape shape = randomShape(4, random);
+  const DType dtype = DType::F32;
+  CAPTURE(shape.columns, shape.positions, shape.shards, shape.block);
+  const auto lengths = randomLengths(shape.columns, 40000 / shape.shards, random);
+  MeshJob messages(shape, dtype, lengths);
+  MeshJob shared(shape, dtype, lengths);
+  messages.run();
+  const Host host(std::max(2, shared.network.size() - static_cast<int>(random() % 2)), 2 << 20);
+  shared.run(&host);
+  for (size_t layer = 0; layer < lengths.size(); ++layer) {
+    REQUIRE(shared.result(layer, 0) == messages.result(layer, 0));
+  }
+}
+
+TEST_CASE("the CUDA kernels reduce on a mesh", "[kernels]") {
+  const DType dtype = GENERATE(DType::BF16, DType::F64);
+  MeshJob job({2, 4, 2, 1}, dtype, {{33, 20}, {17, 0}});
+  job.run(nullptr, /*cuda=*/true);
+  job.expect();
+}
+
+TEST_CASE("a mesh sends the bytes of the stock collectives, and small tables") {
+  const auto [positions, shards] = GENERATE(
+      table<int, int>({{2, 2}, {3, 3}, {8, 8}, {16, 16}, {24, 24}, {8, 4}, {32, 8}, {12, 12}}));
+  CAPTURE(positions, shards);
+  const int64_t shardLength = 96001 / shards;
+  MeshJob job({1, positions, shards, 1}, DType::F32, {{shardLength}});
+  job.run();
+  const double replicas = positions / static_cast<double>(shards);
+  const double stock = shards - 1 + 2 * (replicas - 1) / replicas;
+  // After stages of 8 and 4 ranks, not every chunk lies inside what its owner holds.
+  const double allowed =
+      (positions == 12 ? stock + 1 : stock) * 4 * static_cast<double>(shardLength);
+  for (int rank = 0; rank < positions; ++rank) {
+    REQUIRE(static_cast<double>(job.network.traffic(rank).bytes) <= allowed + 5000);
+  }
+}
+
+}  // namespace adasum::test
