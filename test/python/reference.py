@@ -46,6 +46,17 @@ def combined(inputs, algorithm, per_node):
     return ring(inputs) if algorithm == "ring" else tree(inputs)
 
 
+def normalized(inputs, tuned_for=1):
+    """The gradient that attach gives, and its length, or None where all inputs are zero."""
+    blocks = [block.mean(0) for block in torch.stack(widen(inputs)).split(tuned_for)]
+    squares = [block.square().sum() for block in blocks if block.any()]
+    result = tree(blocks)
+    if not squares:
+        return result, None
+    length = max(1.0, (result.norm() / torch.stack(squares).mean().sqrt()).item())
+    return result / length, length
+
+
 def gradients(size, shape, dtype=torch.float32, seed=0, scale=1.0):
     """Every rank's input: a shared direction, and noise of its own."""
     generator = torch.Generator().manual_seed(seed)

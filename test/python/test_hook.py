@@ -81,6 +81,16 @@ def test_each_parameter_is_one_layer_in_any_bucket(size, arguments):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_python_reducer(size, compiled):
+    with torch._dynamo.config.patch(optimize_ddp="python_reducer"):
+        ddp = wrap()
+        if compiled:
+            ddp.compile(backend="aot_eager")
+        check_step(ddp, [[(batch(rank, 0),)] for rank in range(size)])
+
+
+@pytest.mark.ranks(2)
 def test_two_layers_in_one_bucket_are_not_flattened(rank):
     class Two(nn.Module):
         def __init__(self):

@@ -15,6 +15,8 @@ from multiprocessing.connection import Client, Listener, wait
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import _redistribute
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 import torch_adasum as adasum
 from launch import MPIRUN
@@ -42,6 +44,13 @@ def serve(connection):
             connection.send(("failed", "".join(lines)))
 
 
+def forget_meshes():
+    """DTensor's caches take an equal mesh of a later test for this one's, whose groups are gone."""
+    _clear_sharding_prop_cache()
+    _redistribute._gen_transform_infos.cache_clear()
+    _redistribute.clear_redistribute_planner_cache()
+
+
 def run_job(module, name, arguments, rank, size, path, backend, timeout, options, transport):
     torch.manual_seed(rank)
     torch.set_num_threads(1)
@@ -63,6 +72,7 @@ def run_job(module, name, arguments, rank, size, path, backend, timeout, options
     result = getattr(importlib.import_module(module), name)(**arguments)
     if dist.is_initialized():
         dist.destroy_process_group()
+    forget_meshes()
     os.environ.clear()
     os.environ.update(environment)
     sys.excepthook = excepthook  # torch wraps it once more for every group

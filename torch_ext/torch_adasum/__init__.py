@@ -1,6 +1,7 @@
 """Adasum for torch.distributed: `dist.init_process_group("adasum")`."""
 
 import _torch_adasum_plugin
+from torch_adasum._attach import attach
 from torch_adasum._collectives import ADASUM, grouped_all_reduce
 from torch_adasum._hook import HookState, adasum_hook
 from torch_adasum._optimizer import DistributedOptimizer
@@ -12,6 +13,7 @@ __all__ = [
     "HookState",
     "Options",
     "adasum_hook",
+    "attach",
     "grouped_all_reduce",
 ]
 

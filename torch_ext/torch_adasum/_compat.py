@@ -1,5 +1,9 @@
 """Every private name of torch that the package uses, as compat.h has them for C++."""
 
+import functools
+import hashlib
+import inspect
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -43,3 +47,133 @@ def set_timeout(options: Any, timeout: timedelta) -> None:
 
 def handles_loss_scale(optimizer: Optimizer) -> bool:
     return bool(getattr(optimizer, HANDLES_LOSS_SCALE, False))
+
+
+def in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def timeout_of(group: dist.ProcessGroup) -> timedelta:
+    options = getattr(backends_of(group)[0], "options", None)  # torch's MPI backend has none
+    return options._timeout if options else dist.constants.default_pg_timeout
+
+
+def group_among(backend: str, ranks: list[int], timeout: timedelta) -> dist.ProcessGroup:
+    """One group for these ranks, which only they call for, and which ends with the world.
+
+    new_group() would name it by how many groups a rank has, which may differ between them.
+    """
+    name: Any = f"{backend}-{hashlib.sha256(repr(ranks).encode()).hexdigest()[:16]}"
+    world = distributed_c10d._world
+    for group, its_name in world.pg_names.items():
+        if its_name == name:
+            return group
+    store, rank = distributed_c10d._get_default_store(), ranks.index(dist.get_rank())
+    made: Any = distributed_c10d._new_process_group_helper(
+        len(ranks), rank, ranks, backend, store, name, timeout=timeout
+    )[0]
+    world.pg_group_ranks[made] = {member: number for number, member in enumerate(ranks)}
+    return made  # type: ignore[no-any-return]
+
+
+# The names under which wrappers keep a module.
+WRAPPED_MODULES = {"_orig_mod", "_checkpoint_wrapped_module"}
+
+
+def _sharding_of(parameter: torch.Tensor) -> Any:
+    # DDP turns a DTensor into its local shard, and notes on that what it was.
+    return getattr(parameter, "_spec", None) or getattr(parameter, "_st_info", None)
+
+
+def whole_numel(parameter: torch.Tensor) -> int:
+    return int((_sharding_of(parameter) or parameter).shape.numel())
+
+
+def ranks_holding(parameter: torch.Tensor) -> list[int]:
+    """Empty for a plain tensor."""
+    sharding = _sharding_of(parameter)
+    return sharding.mesh.mesh.flatten().tolist() if sharding else []
+
+
+def ddp_parameters(ddp: Any) -> list[torch.Tensor]:
+    return list(ddp._module_parameters)
+
+
+def ddp_hook_name(ddp: Any) -> str | None:
+    return ddp._get_ddp_logging_data().get("comm_hook")  # type: ignore[no-any-return]
+
+
+def ddp_inside_replicate(module: torch.nn.Module) -> Any:
+    """None for a module that `replicate` was not applied to."""
+    from torch.distributed._composable.replicate import DDP, replicate
+
+    if not isinstance(module, DDP):
+        return None
+    state = replicate.state(module)  # type: ignore[attr-defined]
+    if state._init_args:
+        state.lazy_init()
+    return state._ddp
+
+
+def fsdp_parameter_groups(module: Any) -> list[Any]:
+    state = module._get_fsdp_state()
+    if hasattr(state, "_fsdp_param_groups"):
+        return list(state._fsdp_param_groups)
+    return [state._fsdp_param_group] if state._fsdp_param_group else []  # before torch 2.12
+
+
+def fsdp_groups(parameter_group: Any) -> tuple[Any, Any, Any]:
+    """The data-parallel mesh, and the process groups across shards and replicas, or None."""
+    info = parameter_group.mesh_info
+    across_shards = getattr(info, "shard_process_group", None)
+    return info.mesh, across_shards, getattr(info, "replicate_process_group", None)
+
+
+@functools.cache
+def redirect_fsdp_reductions(
+    is_ours: Callable[[Any], bool],
+    reduce: Callable[[list[Any], torch.Tensor, int, float | None], None],
+) -> None:
+    """For parameters that are ours, has FSDP2 call `reduce` for its collectives and divisions.
+
+    set_custom_reduce_scatter() would not do. It does not tell which parameters have a gradient, is
+    skipped with one shard, and is followed by a mean over the replicas.
+    """
+    from torch.distributed.fsdp._fully_shard import _fsdp_param_group
+
+    plain = _fsdp_param_group.foreach_reduce
+    signature = inspect.signature(plain)
+
+    def foreach_reduce(*arguments: Any, **keywords: Any) -> Any:
+        call = signature.bind(*arguments, **keywords).arguments
+        if is_ours(call["fsdp_params"][0]):
+            _redirect(call, functools.partial(reduce, call["fsdp_params"]))
+        return plain(**call)
+
+    _fsdp_param_group.foreach_reduce = foreach_reduce
+
+
+def _redirect(call: dict[str, Any], reduce: Callable[..., None]) -> None:
+    group, factor = call["reduce_scatter_group"], call["gradient_divide_factor"]
+    users_hook = call["all_reduce_hook"]
+
+    def reduce_scatter(output_tensor: torch.Tensor, input_tensor: torch.Tensor, **_: Any) -> None:
+        rows = input_tensor.view(group.size(), -1)
+        reduce(rows, group.rank(), factor)
+        output_tensor.copy_(rows[group.rank()])
+
+    def all_reduce(tensor: torch.Tensor) -> None:
+        reduce(tensor.view(1, -1), 0, factor)
+        if users_hook is not None:
+            users_hook(tensor)
+
+    call.update(all_reduce_group=None, force_sum_reduction_for_comms=True)
+    if group is not None and group.size() > 1:
+        vars(reduce_scatter)["allocate"] = call["reduce_scatter_comm"].allocate
+        call.update(reduce_scatter_comm=reduce_scatter, gradient_divide_factor=1.0)
+    else:
+        # On the stream that allocated the buffer, because FSDP2 frees it after a hook at once.
+        stream = call["reduce_scatter_stream"]
+        call.update(
+            all_reduce_hook=all_reduce, all_reduce_stream=stream, gradient_divide_factor=None
+        )

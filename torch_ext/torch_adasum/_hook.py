@@ -7,8 +7,8 @@ import torch.distributed as dist
 
 from torch_adasum import _stored
 from torch_adasum._collectives import ADASUM
+from torch_adasum._reduction import buckets
 from torch_adasum._reduction.channel import Channel
-from torch_adasum._reduction.sparse import TouchedRows
 
 
 class HookState:
@@ -74,14 +74,6 @@ def _channel_of(state: HookState | dist.ProcessGroup | None) -> Channel:
     return state._channel
 
 
-def _layers_of(bucket: dist.GradBucket) -> list[torch.Tensor]:
-    buffer, parameters = bucket.buffer(), bucket.parameters()
-    if parameters[0].is_complex() and not buffer.is_complex():
-        # DDP keeps them as pairs of reals, of which gradients() would cover only the first half.
-        return list(buffer.split([2 * each.numel() for each in parameters]))
-    return bucket.gradients()
-
-
 def adasum_hook(
     state: HookState | dist.ProcessGroup | None, bucket: dist.GradBucket
 ) -> torch.futures.Future[torch.Tensor]:
@@ -89,21 +81,7 @@ def adasum_hook(
 
     Use it as `ddp.register_comm_hook(None, adasum_hook)`, or with a HookState in place of None.
     """
-    channel, buffer = _channel_of(state), bucket.buffer()
-    if buffer.is_sparse:
-        rows = TouchedRows(channel.backend, buffer)
-        reduction = channel.start(bucket.parameters(), [rows.block])
-        reduction.wait()
-        result = rows.to_sparse()
-        return reduction.work.get_future().then(lambda _: result)
-
-    reduction = channel.start(bucket.parameters(), _layers_of(bucket))
-    if bucket.is_last() and buffer.is_cuda:
-        reduction.work.wait()  # only wait() heeds blocking_wait; the future is complete at once
-
-    def whole_bucket(done: torch.futures.Future[list[torch.Tensor]]) -> torch.Tensor:
-        done.value()  # raises if the reduction failed
-        reduction.finish()
-        return buffer
-
-    return reduction.work.get_future().then(whole_bucket)
+    channel = _channel_of(state)
+    if isinstance(bucket, tuple):
+        return buckets.reduce_gradient(*bucket, channel.start)
+    return buckets.reduce_bucket(bucket, channel.backend, channel.start)

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import ctypes
 import os
+import weakref
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -33,6 +34,8 @@ class GroupSpec:
 # Holding every open backend keeps its destructor from joining threads under the GIL.
 _open: dict[C.Backend, GroupSpec] = {}
 _sweep_at = 0
+# Asking torch for a group's backend shows in the time of a small call.
+_of_group: "weakref.WeakKeyDictionary[dist.ProcessGroup, C.Backend]" = weakref.WeakKeyDictionary()
 
 
 def register(backend: C.Backend, spec: GroupSpec) -> None:
@@ -54,10 +57,17 @@ def world_spec() -> GroupSpec | None:
 
 
 def _find_backend(group: dist.ProcessGroup) -> C.Backend | None:
+    if (known := _of_group.get(group)) is not None:
+        return known
     for backend in _compat.backends_of(group):
         if isinstance(backend, C.Backend):
+            _of_group[group] = backend
             return backend
     return None
+
+
+def is_adasum(group: dist.ProcessGroup) -> bool:
+    return _find_backend(group) is not None
 
 
 def backend_of(group: dist.ProcessGroup | None) -> C.Backend:

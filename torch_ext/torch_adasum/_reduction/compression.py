@@ -7,12 +7,12 @@ from torch_adasum import _compat
 from torch_adasum._collectives import reduce_now
 from torch_adasum._native import C
 
-_CHOICES = (None, torch.float16, torch.bfloat16)
+CHOICES = (None, torch.float16, torch.bfloat16)
 _TOP_EXPONENT = 15  # of the largest power of two in float16
 
 
 def check_compression(compression: object) -> None:
-    if not any(compression is choice for choice in _CHOICES):
+    if not any(compression is choice for choice in CHOICES):
         raise ValueError(
             f"adasum: compression is {compression!r}, but must be None, torch.float16 or "
             "torch.bfloat16"
@@ -48,6 +48,11 @@ class Compressed:
                 # A future's callback runs on another stream than the one that made the scales.
                 self._scales.record_stream(torch.cuda.current_stream(self._scales.device))
             _compat.foreach_div_(self._layers, self._scales.unbind())
+
+    def unscale_squares(self, squares: torch.Tensor) -> None:
+        """Turns a row of squares of each wire copy's values into those of its layer's."""
+        if self._scales is not None:
+            squares /= self._scales.double().square()[:, None]
 
 
 def _agree_on_scales(backend: C.Backend, layers: list[torch.Tensor]) -> torch.Tensor:

@@ -1,0 +1,129 @@
+"""What attach refuses, and where it changes nothing."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+from attached import Model, Simulation, adamw, attached_ddp, train
+from test_attach_layouts import mesh_of
+from torch_adasum import DistributedOptimizer, adasum_hook, attach
+
+pytestmark = pytest.mark.transports("shared")
+
+
+def check_changes_nothing():
+    model = Model()
+    optimizer = adamw(model.parameters())
+    attachment = attach(model, optimizer, tuned_for=8)
+    train(model, optimizer, range(2), position=0)
+    Simulation(1).train(range(2)).check(model.parameters(), tolerance=1e-15)
+    assert attachment.stats() == {"adasum/stretch": 1, "adasum/effective_ranks": 1}
+
+
+def test_with_no_process_group_it_changes_nothing():
+    check_changes_nothing()
+
+
+@pytest.mark.ranks(1)
+def test_on_one_rank_it_changes_nothing():
+    check_changes_nothing()
+
+
+@pytest.mark.parametrize("tuned_for", [0, -2, 1.5, "2", True, None])
+def test_tuned_for_is_a_whole_number(tuned_for):
+    with pytest.raises(ValueError, match="whole number from 1 up"):
+        attach(Model(), adamw(Model().parameters()), tuned_for)
+
+
+@pytest.mark.parametrize("optimizer", [None, []])
+def test_a_model_needs_an_optimizer(optimizer):
+    with pytest.raises(TypeError, match="needs a model and its optimizer"):
+        attach(Model(), optimizer)
+
+
+@pytest.mark.ranks(3)
+def test_after_a_refusal_the_model_can_still_be_attached(rank, size):
+    model = DistributedDataParallel(Model())
+    optimizer = adamw(model.parameters())
+    with pytest.raises(ValueError, match=r"not data-parallel.*Wrap it"):
+        attach(model.module, optimizer)
+    with pytest.raises(ValueError, match="owns none of the model's parameters"):
+        attach(model, adamw(Model().parameters()))
+    with pytest.raises(ValueError, match="1 of this AdamW's parameters are not in the model"):
+        attach(model, adamw([*model.parameters(), nn.Parameter(torch.ones(1))]))
+    with pytest.raises(TypeError, match="takes torch's optimizers, not Parameter"):
+        attach(model, model.parameters())
+    with pytest.raises(ValueError, match=r"tuned_for=2 does not divide the 3 .* \[1, 3\]"):
+        attach(model, optimizer, tuned_for=2)
+    with pytest.raises(ValueError, match=r"same tuned_for, but it is 3 on ranks \[0\]; 1 on"):
+        attach(model, optimizer, tuned_for=3 if rank == 0 else 1)
+    with pytest.raises(ValueError, match="same compression"):
+        attach(model, optimizer, compression=torch.float16 if rank == 0 else None)
+
+    attachment = attach(model, optimizer)
+    train(model, optimizer, range(2))
+    Simulation(size).train(range(2)).check(model.parameters(), attachment)
+
+
+@pytest.mark.ranks(2)
+def test_a_second_attach_or_hook(size):
+    model, optimizer, _ = attached_ddp()
+    with pytest.raises(RuntimeError, match="already attached"):
+        attach(model, adamw(model.parameters()))
+    with pytest.raises(RuntimeError, match="only be called once"):
+        model.register_comm_hook(None, adasum_hook)
+
+    model = fully_shard(Model(), mesh=mesh_of(dp=size))
+    optimizer = adamw(model.parameters())
+    attach(model, optimizer)
+    with pytest.raises(RuntimeError, match="already attached"):
+        attach(model, optimizer)
+
+    model = DistributedDataParallel(Model())
+    model.register_comm_hook(None, adasum_hook)
+    with pytest.raises(RuntimeError, match="already has the communication hook adasum_hook"):
+        attach(model, adamw(model.parameters()))
+
+
+@pytest.mark.ranks(2)
+def test_other_wrappers_are_refused_by_name(rank, size):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+    from torch.distributed.pipelining import PipelineStage
+
+    model, cpu = DistributedDataParallel(Model()), torch.device("cpu")
+    plain = adamw(model.parameters())
+    for name, wrapper, optimizer in [
+        ("FSDP1", FullyShardedDataParallel(Model(), device_id=cpu), plain),
+        ("pipeline stages", PipelineStage(model, rank, size, cpu), plain),
+        (
+            "ZeroRedundancyOptimizer",
+            model,
+            ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam),
+        ),
+        ("a DistributedOptimizer", model, DistributedOptimizer(plain)),
+    ]:
+        with pytest.raises(TypeError, match=f"does not support {name}"):
+            attach(wrapper, optimizer)
+
+
+@pytest.mark.ranks(4)
+def test_parameters_that_are_ignored_or_have_their_own_mesh(size):
+    model = Model()
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["head.bias"])
+    with pytest.raises(ValueError, match=r"ignores head\.bias"):
+        attach(DistributedDataParallel(model), adamw(model.parameters()))
+
+    model = Model()
+    fully_shard(model, mesh=mesh_of(dp=size), ignored_params={model.up.bias})
+    with pytest.raises(ValueError, match=r"ignores up\.bias"):
+        attach(model, adamw(model.parameters()))
+
+    model = Model()
+    fully_shard(model.down, mesh=mesh_of(experts=2, dp=2)["dp"])
+    fully_shard(model, mesh=mesh_of(dp=size))
+    with pytest.raises(ValueError, match=r"down\.weight has a data-parallel mesh of its own"):
+        attach(model, adamw(model.parameters()))
+    dist.barrier()

@@ -1,0 +1,151 @@
+"""`attach`: Adasum's gradient at one rank's length, and a step stretched to match."""
+
+import warnings
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.optim import Optimizer
+
+from torch_adasum._attach import trainers
+from torch_adasum._attach.checks import check_model, check_ownership, plain_optimizer
+from torch_adasum._attach.mesh import connect
+from torch_adasum._attach.model import find_parts, names_of
+from torch_adasum._attach.momentum import knows_momentum
+from torch_adasum._attach.step import StretchedStep
+from torch_adasum._attach.stretch import Layer, Measurement, Norms, measure
+from torch_adasum._reduction.compression import check_compression
+
+# Each optimizer, DDP module and group of FSDP's parameters that has been attached.
+_attached: "weakref.WeakKeyDictionary[Any, Attachment]" = weakref.WeakKeyDictionary()
+
+
+class Attachment:
+    """What `attach` returns. Training goes on whether or not it is kept."""
+
+    def __init__(self, tuned_for: int, compression: torch.dtype | None) -> None:
+        self._tuned_for = tuned_for
+        self._compression = compression
+        self._steps: weakref.WeakSet[StretchedStep] = weakref.WeakSet()
+        self._block = 1
+        self._latest = Measurement()
+        self._warned_of_repeats = False
+
+    def stats(self) -> dict[str, float]:
+        """Figures of the latest step, which are the same on all ranks. It does not communicate.
+
+        Keys:
+            adasum/stretch: how many times longer the step was than the optimizer's own.
+            adasum/effective_ranks: an estimate of how many ranks' worth of progress it made.
+            adasum/agreement/NAME: 1 if the ranks' gradients of that parameter were equal, and 0 if
+                they were orthogonal.
+        """
+        stretch, agreements = self._latest.stretch, self._latest.agreements()
+        return {
+            "adasum/stretch": stretch,
+            "adasum/effective_ranks": self._block * stretch**2,
+            **{f"adasum/agreement/{name}": value for name, value in agreements.items()},
+        }
+
+    def _bind(self, model: object, given: list[object]) -> None:
+        """A trainer calls this each time it trains, with a model and optimizers new or old."""
+        if not dist.is_initialized() or dist.get_world_size() == 1:
+            return
+        model, optimizers = check_model(model), [plain_optimizer(each) for each in given]
+        parts, names = find_parts(model), names_of(model)
+        owners = [*optimizers, *(part.owner for part in parts)]
+        if any(_attached.get(each, self) is not self for each in owners):
+            raise RuntimeError(
+                "adasum: this model or optimizer is already attached. Call attach once, with a "
+                "list of all the optimizers."
+            )
+        check_ownership(optimizers, parts, names)
+
+        if fresh := [part for part in parts if part.owner not in _attached]:
+            for part in fresh:
+                part.check()
+            channels = connect(fresh, names, self._tuned_for, self._compression, self._record)
+            self._block = min(self._tuned_for, len(parts[0].column))
+            count = 0
+            for part, channel in zip(fresh, channels, strict=True):
+                layers = [Layer.of(p, count + i, names) for i, p in enumerate(part.parameters)]
+                count += len(layers)
+                if channel is not None:
+                    part.install(channel, layers)
+                _attached[part.owner] = self
+
+        stretches = self._block < len(parts[0].column)
+        for wrapper, optimizer in zip(given, optimizers, strict=True):
+            if optimizer not in _attached and stretches:
+                self._stretch_steps_of(optimizer)
+                trainers.refresh_wrapper(wrapper)
+            _attached[optimizer] = self
+
+    def _stretch_steps_of(self, optimizer: Optimizer) -> None:
+        if not knows_momentum(optimizer):
+            warnings.warn(
+                f"adasum: attach does not know {type(optimizer).__name__}'s momentum, so it "
+                "stretches only the learning rate",
+                stacklevel=4,
+            )
+        self._steps.add(StretchedStep(optimizer, self._measure))
+
+    def _record(self, norms: Norms) -> None:
+        for step in self._steps:
+            step.reductions.append(norms)
+
+    def _measure(self, reductions: Iterable[Norms]) -> float:
+        self._latest = measure(reductions)
+        if self._latest.passes > 1 and not self._warned_of_repeats:
+            self._warned_of_repeats = True
+            warnings.warn(
+                f"adasum: gradients were reduced {self._latest.passes} times for one step, which "
+                "differs from accumulating them first. Run all backward passes but the last under "
+                "DDP's no_sync(), or after FSDP2's set_requires_gradient_sync(False).",
+                stacklevel=1,
+            )
+        return self._latest.stretch
+
+
+def attach(
+    model: Any,
+    optimizer: Optimizer | Iterable[Optimizer] | None = None,
+    tuned_for: int = 1,
+    compression: torch.dtype | None = None,
+) -> Attachment:
+    """Lets the settings that work on `tuned_for` ranks serve on many more. All ranks call it.
+
+    On one rank, or with no process group, it changes nothing.
+
+    Args:
+        model: a model under DDP, `replicate` or `fully_shard`. Or Hugging Face's or Lightning's
+            Trainer, before it trains, and then with no optimizer.
+        optimizer: the model's optimizer, or a list of them.
+        tuned_for: the number of data-parallel ranks on which the settings work. It must divide
+            their number now.
+        compression: torch.float16 or torch.bfloat16, to send 16 bits for each element.
+    """
+    check_compression(compression)
+    if type(tuned_for) is not int or tuned_for < 1:
+        raise ValueError(
+            f"adasum: tuned_for is {tuned_for!r}, but must be a whole number from 1 up"
+        )
+    attachment = Attachment(tuned_for, compression)
+    if trainers.is_trainer(model):
+        if optimizer is not None:
+            raise TypeError("adasum: a trainer brings its own optimizer; call attach(trainer)")
+        if _attached.setdefault(model, attachment) is not attachment:
+            raise RuntimeError("adasum: this trainer is already attached. Call attach once.")
+        trainers.call_before_training(model, attachment._bind)
+        return attachment
+
+    optimizers: list[object] = list(optimizer) if isinstance(optimizer, Iterable) else [optimizer]
+    if optimizer is None or not optimizers:
+        raise TypeError(
+            "adasum: attach needs a model and its optimizer, or Hugging Face's or Lightning's "
+            f"Trainer, but got only a {type(model).__name__}"
+        )
+    attachment._bind(model, optimizers)
+    return attachment

@@ -1,0 +1,46 @@
+"""Reducing gradients on a mesh, and reporting their norms."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from torch_adasum._attach.stretch import Layer, Norms
+from torch_adasum._group.registry import backend_of
+from torch_adasum._native import C
+from torch_adasum._reduction.channel import Reduction, Tensors
+from torch_adasum._reduction.compression import Compressed, is_narrower
+
+
+@dataclass
+class MeshChannel:
+    group: dist.ProcessGroup
+    mesh: C.Mesh
+    splits_layers: bool  # as tensor parallelism does
+    compression: torch.dtype | None
+    record: Callable[[Norms], None]
+
+    @property
+    def backend(self) -> C.Backend:
+        return backend_of(self.group)
+
+    def start(
+        self, layers: Sequence[Layer], tensors: Tensors, *, awaited: bool, for_step: bool = True
+    ) -> Reduction:
+        """The tensors have one dtype. With several shards, each has a row for every shard."""
+        backend, compressed = self.backend, None
+        if self.compression is not None and is_narrower(self.compression, tensors[0].dtype):
+            compressed = Compressed(backend, tensors, self.compression)
+        norms = tensors[0].new_zeros(len(tensors), 3, dtype=torch.float64)
+        wire, numbers = compressed.wire if compressed else tensors, [each.number for each in layers]
+        work = backend.reduce_on_mesh(self.mesh, wire, numbers, norms, awaited)
+        if for_step:
+            self.record(Norms(layers, norms))
+
+        def finish() -> None:
+            if compressed:
+                compressed.widen()
+                compressed.unscale_squares(norms[:, :2])
+
+        return Reduction(work, finish)

@@ -1,0 +1,68 @@
+"""What `attach` refuses, rather than train wrongly."""
+
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from torch_adasum._attach.part import Part
+
+# By the name of a class, so that nothing has to be imported.
+_REFUSED = {
+    "FullyShardedDataParallel": "FSDP1. Use FSDP2's fully_shard.",
+    "DeepSpeedEngine": "DeepSpeed. Use DDP or FSDP2.",
+    "DeepSpeedOptimizerWrapper": "DeepSpeed. Use DDP or FSDP2.",
+    "_PipelineStageBase": "pipeline stages. Use DDP or FSDP2, with or without tensor parallelism.",
+    "ZeroRedundancyOptimizer": "ZeroRedundancyOptimizer. Use FSDP2 to shard the optimizer's state.",
+    "PostLocalSGDOptimizer": "PostLocalSGDOptimizer. Give attach a plain optimizer.",
+    "DistributedOptimizer": "a DistributedOptimizer. Give attach the optimizer inside it instead.",
+}
+
+
+def _refuse_by_name(given: object) -> None:
+    for kind in type(given).mro():
+        if kind.__name__ in _REFUSED:
+            raise TypeError(f"adasum: attach does not support {_REFUSED[kind.__name__]}")
+
+
+def check_model(model: object) -> nn.Module:
+    for each in model.modules() if isinstance(model, nn.Module) else [model]:
+        _refuse_by_name(each)
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"adasum: attach takes a torch.nn.Module, not {type(model).__name__}")
+    return model
+
+
+def plain_optimizer(given: object) -> Optimizer:
+    """The one that takes the step, inside a trainer's wrappers."""
+    _refuse_by_name(given)
+    if not isinstance(given, Optimizer):
+        raise TypeError(f"adasum: attach takes torch's optimizers, not {type(given).__name__}")
+    inner = getattr(given, "optimizer", None)
+    return plain_optimizer(inner) if isinstance(inner, Optimizer) else given
+
+
+def check_ownership(
+    optimizers: Iterable[Optimizer], parts: list[Part], names: Mapping[torch.Tensor, str]
+) -> None:
+    reduced = {parameter for part in parts for parameter in part.parameters}
+    for optimizer in optimizers:
+        kind = type(optimizer).__name__
+        owned = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        if not any(each in reduced or each in names for each in owned):
+            raise ValueError(
+                f"adasum: this {kind} owns none of the model's parameters. Make it from "
+                "model.parameters(), after fully_shard if you use that."
+            )
+        strays = [each for each in owned if each.requires_grad and each not in reduced]
+        if ignored := [names[each] for each in strays if each in names]:
+            raise ValueError(
+                f"adasum: DDP or FSDP2 ignores {', '.join(ignored[:3])}, so attach cannot reduce "
+                "its gradient. Stop ignoring it, or train it with an optimizer that is not attached."
+            )
+        if strays:
+            raise ValueError(
+                f"adasum: {len(strays)} of this {kind}'s parameters are not in the model. Give "
+                "attach all the models in an nn.ModuleList, or train those with another optimizer."
+            )

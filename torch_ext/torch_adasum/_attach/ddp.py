@@ -1,0 +1,91 @@
+"""Takes over the reductions of DistributedDataParallel, also inside `replicate`."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from torch_adasum import _compat
+from torch_adasum._attach.channel import MeshChannel
+from torch_adasum._attach.part import Part
+from torch_adasum._attach.stretch import Layer
+from torch_adasum._reduction import buckets
+from torch_adasum._reduction.channel import Reduction, Tensors
+
+
+class DdpPart(Part):
+    owner: DistributedDataParallel
+
+    def __init__(self, ddp: DistributedDataParallel) -> None:
+        group: Any = ddp.process_group
+        parameters = [each for each in _compat.ddp_parameters(ddp) if each.requires_grad]
+        column = frozenset(dist.get_process_group_ranks(group))
+        super().__init__(ddp, parameters, group, column, group.rank(), shards=1)
+
+    def _tensor_parallel_ranks(self) -> set[int]:
+        return {rank for each in self.parameters for rank in _compat.ranks_holding(each)}
+
+    def check(self) -> None:
+        if hook := _compat.ddp_hook_name(self.owner):
+            raise RuntimeError(
+                f"adasum: this model already has the communication hook {hook}, and attach needs "
+                "its place. Remove the hook; attach has compression= of its own."
+            )
+        if self._tensor_parallel_ranks() and self.owner.skip_all_reduce_unused_params:
+            raise ValueError(
+                "adasum: beside tensor parallelism, attach needs every bucket. Leave DDP's "
+                "skip_all_reduce_unused_params off."
+            )
+
+    def ranks(self) -> set[int]:
+        if not (own := self._tensor_parallel_ranks()):
+            return set(self.column)
+        everyones: list[set[int]] = [set() for _ in self.column]
+        dist.all_gather_object(everyones, own, self.group)
+        return own.union(*everyones)
+
+    def install(self, channel: MeshChannel, layers: list[Layer]) -> None:
+        hook = _Hook(channel, dict(zip(self.parameters, layers, strict=True)))
+        self.owner.register_comm_hook(None, hook)
+
+
+class _Hook:
+    def __init__(self, channel: MeshChannel, layers: dict[torch.Tensor, Layer]) -> None:
+        self.__name__ = self.__qualname__ = "torch_adasum.attach"
+        self._channel = channel
+        self._layers = layers
+        self._held: dict[torch.Tensor, torch.Tensor] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of DDP runs no hook, but DDP copies its list of them."""
+        return type(None), ()
+
+    def __call__(self, state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        if isinstance(bucket, tuple):
+            return buckets.reduce_gradient(*bucket, self._start)
+        if self._channel.splits_layers:
+            return self._reduce_with_last(bucket)
+        return buckets.reduce_bucket(bucket, self._channel.backend, self._start)
+
+    def _start(self, parameters: Tensors, tensors: Tensors) -> Reduction:
+        layers = [self._layers[each] for each in parameters]
+        # A rank that has left through Join reduces outside any backward pass, and takes no step.
+        return self._channel.start(layers, tensors, awaited=False, for_step=_compat.in_backward())
+
+    def _reduce_with_last(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        """DDP fills buckets by local sizes, so uneven shards give the columns unlike ones.
+
+        DDP reads no bucket before the last one's hook has returned.
+        """
+        if bucket.buffer().is_sparse:
+            raise TypeError("adasum: beside tensor parallelism, attach takes no sparse gradients")
+        self._held.update(zip(bucket.parameters(), buckets.layers_of(bucket), strict=True))
+        if bucket.is_last():
+            held, self._held = self._held, {}
+            by_dtype: dict[torch.dtype, Tensors] = {}
+            for parameter in self._layers:
+                by_dtype.setdefault(parameter.dtype, []).append(parameter)
+            for parameters in by_dtype.values():
+                self._start(parameters, [held[each] for each in parameters]).wait()
+        return buckets.completed(bucket.buffer())

@@ -1,0 +1,56 @@
+"""Takes over the reductions of `fully_shard`, over shards and replicas together."""
+
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from torch_adasum import _compat
+from torch_adasum._attach.channel import MeshChannel
+from torch_adasum._attach.part import Part
+from torch_adasum._attach.stretch import Layer
+
+
+class _Entry(NamedTuple):
+    channel: MeshChannel
+    layer: Layer
+    ranks: int  # in a column
+
+
+# By FSDP's own object for each parameter.
+_entries: "weakref.WeakKeyDictionary[Any, _Entry]" = weakref.WeakKeyDictionary()
+
+
+class FsdpPart(Part):
+    def __init__(self, parameter_group: Any) -> None:
+        parameters = [each.sharded_param for each in parameter_group.fsdp_params]
+        mesh, across_shards, across_replicas = _compat.fsdp_groups(parameter_group)
+        shard, shards = (across_shards.rank(), across_shards.size()) if across_shards else (0, 1)
+        position = shard + shards * (across_replicas.rank() if across_replicas else 0)
+        column = frozenset(mesh.mesh.flatten().tolist())
+        group: dist.ProcessGroup = across_shards or across_replicas
+        super().__init__(parameter_group, parameters, group, column, position, shards)
+        self._keys = list(parameter_group.fsdp_params)
+
+    def check(self) -> None:
+        """FSDP2 has no hook that is in the way."""
+
+    def ranks(self) -> set[int]:
+        return set(self.column).union(*map(_compat.ranks_holding, self.parameters))
+
+    def install(self, channel: MeshChannel, layers: list[Layer]) -> None:
+        _compat.redirect_fsdp_reductions(_entries.__contains__, _reduce)
+        for key, layer in zip(self._keys, layers, strict=True):
+            _entries[key] = _Entry(channel, layer, len(self.column))
+
+
+def _reduce(
+    parameters: list[Any], rows: torch.Tensor, own: int, divide_factor: float | None
+) -> None:
+    """`rows` has a row for each shard, in which the parameters' padded shards lie end to end."""
+    entries = [_entries[each] for each in parameters]
+    columns = rows.split([each.padded_sharded_param_size.numel() for each in parameters], dim=1)
+    entries[0].channel.start([each.layer for each in entries], list(columns), awaited=True).wait()
+    if divide_factor is not None:
+        rows[own].mul_(entries[0].ranks / divide_factor)

@@ -1,0 +1,90 @@
+"""Makes the group and the meshes that a model's reductions run on."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+import torch.distributed as dist
+
+from torch_adasum import _compat
+from torch_adasum._attach.channel import MeshChannel
+from torch_adasum._attach.part import Part
+from torch_adasum._attach.stretch import Norms
+from torch_adasum._collectives import reduce_now
+from torch_adasum._group.registry import backend_of, is_adasum
+from torch_adasum._group.rendezvous import check_shared
+from torch_adasum._native import C
+from torch_adasum._reduction.compression import CHOICES
+
+
+def connect(
+    parts: list[Part],
+    names: Mapping[torch.Tensor, str],
+    tuned_for: int,
+    compression: torch.dtype | None,
+    record: Callable[[Norms], None],
+) -> list[MeshChannel | None]:
+    """A channel for each part, or None where torch's own mean is the right result."""
+    first, size = parts[0], len(parts[0].column)
+    for part in parts:
+        if (part.column, part.position) != (first.column, first.position):
+            raise ValueError(
+                f"adasum: {names.get(part.parameters[0])} has a data-parallel mesh of its own, "
+                f"other than {names.get(first.parameters[0])}'s, which attach does not support"
+            )
+    if size == 1:
+        return [None] * len(parts)
+
+    group = _group_of(sorted(set().union(*(part.ranks() for part in parts))), first.group)
+    columns = _agree_on_columns(group, first, tuned_for, compression)
+    shard_counts = {part.shards for part in parts}
+    for shards in shard_counts:
+        _check_blocks(size, shards, tuned_for)
+    if tuned_for == size and compression is None:
+        return [None] * len(parts)
+    meshes = {shards: C.Mesh(group.rank(), columns, shards, tuned_for) for shards in shard_counts}
+    split = len(columns) > 1
+    return [MeshChannel(group, meshes[part.shards], split, compression, record) for part in parts]
+
+
+def _check_blocks(size: int, shards: int, tuned_for: int) -> None:
+    fitting = [n for n in range(1, size + 1) if size % n == 0 and 0 in (n % shards, shards % n)]
+    if tuned_for not in fitting:
+        reason = (
+            f"does not divide the {size} data-parallel ranks"
+            if size % tuned_for
+            else f"neither divides nor is a multiple of the {shards} ranks of a shard group"
+        )
+        raise ValueError(
+            f"adasum: tuned_for={tuned_for} {reason}. Change the ranks, or use settings that work "
+            f"on one of {fitting}."
+        )
+
+
+def _group_of(ranks: list[int], models: dist.ProcessGroup) -> dist.ProcessGroup:
+    for group in (models, _compat.default_group()):
+        if is_adasum(group) and sorted(dist.get_process_group_ranks(group)) == ranks:
+            return group
+    return _compat.group_among("adasum", ranks, _compat.timeout_of(models))
+
+
+def _agree_on_columns(
+    group: dist.ProcessGroup, part: Part, tuned_for: int, compression: torch.dtype | None
+) -> list[list[int]]:
+    """The group's ranks, by column and position."""
+    table = torch.zeros(group.size(), 4, dtype=torch.int64, device="cpu")
+    own = [min(part.column), part.position, tuned_for, CHOICES.index(compression)]
+    table[group.rank()] = table.new_tensor(own)
+    reduce_now(backend_of(group), table, dist.ReduceOp.SUM)
+    rows = table.tolist()
+    settings = [{"tuned_for": row[2], "compression": CHOICES[row[3]]} for row in rows]
+    check_shared(settings, ["tuned_for", "compression"])
+
+    size = len(part.column)
+    ranks = sorted(range(len(rows)), key=rows.__getitem__)
+    columns = [ranks[first : first + size] for first in range(0, len(ranks), size)]
+    if any([rows[rank][1] for rank in column] != list(range(size)) for column in columns):
+        raise ValueError(
+            "adasum: the model's data-parallel and tensor-parallel groups do not form a grid. Take "
+            "both from one DeviceMesh."
+        )
+    return columns

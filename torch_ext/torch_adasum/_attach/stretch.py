@@ -1,0 +1,119 @@
+"""The stretch of a step, from the norms that its reductions found.
+
+A layer's *length* is its Adasum's norm over the root mean square of its inputs' norms. The
+*stretch* is the mean of the lengths. All this is Python's arithmetic on numbers that are equal on
+all ranks, so that unlike processors get the same bits.
+"""
+
+import math
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from torch_adasum import _compat
+
+# A gradient is rounding noise if its elements are within this many roundings of a typical layer's.
+_ROUNDINGS = 1000
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    number: int
+    name: str
+    elements: int  # of the whole parameter
+    noise: float  # relative to a typical layer's elements
+
+    @classmethod
+    def of(cls, parameter: torch.Tensor, number: int, names: Mapping[torch.Tensor, str]) -> "Layer":
+        # In 16 bits, noise is as large as many true gradients, so it cannot be told from them.
+        precision = torch.float64 if parameter.dtype == torch.float64 else torch.float32
+        name = names.get(parameter, f"parameter {number}")
+        noise = _ROUNDINGS * torch.finfo(precision).eps
+        return cls(number, name, _compat.whole_numel(parameter), noise)
+
+
+class Row(NamedTuple):
+    """As NormColumn has it in C++."""
+
+    of_inputs: float
+    of_result: float
+    inputs: float
+
+    def is_finite(self) -> bool:
+        return math.isfinite(self.of_inputs + self.of_result)
+
+    def squared_length(self) -> float:
+        return max(1.0, self.of_result / self.of_inputs * self.inputs)
+
+
+@dataclass
+class Norms:
+    """Of one call. The table stays on its device until a step needs the rows."""
+
+    layers: Sequence[Layer]
+    table: torch.Tensor
+    rows: list[Row] | None = None
+
+
+Pass = dict[Layer, Row]
+
+
+@dataclass
+class Measurement:
+    stretch: float = 1.0
+    passes: int = 0
+    last: Pass = field(default_factory=dict)
+
+    def agreements(self) -> dict[str, float]:
+        return {
+            layer.name: max(0.0, (row.inputs - row.squared_length()) / (row.inputs - 1))
+            for layer, row in sorted(self.last.items(), key=lambda item: item[0].number)
+            if row.is_finite() and row.inputs > 1
+        }
+
+
+def measure(reductions: Iterable[Norms]) -> Measurement:
+    passes = _backward_passes(list(reductions))
+    # A GradScaler skips the step after an overflow, so what came up to it belongs to no step.
+    overflows = [
+        i for i, each in enumerate(passes[:-1]) if not all(map(Row.is_finite, each.values()))
+    ]
+    passes = passes[max(overflows, default=-1) + 1 :]
+    return Measurement(statistics.fmean(map(_stretch_of, passes)), len(passes), passes[-1])
+
+
+def _backward_passes(reductions: list[Norms]) -> list[Pass]:
+    if unread := [each for each in reductions if each.rows is None]:
+        rows = iter(torch.cat([each.table for each in unread]).tolist())  # the one wait for a GPU
+        for each in unread:
+            each.rows = [Row(*next(rows)) for _ in each.layers]
+
+    passes: list[Pass] = []
+    seen: Counter[Layer] = Counter()
+    for each in reductions:
+        for layer, row in zip(each.layers, each.rows or [], strict=True):
+            if seen[layer] == len(passes):
+                passes.append({})
+            passes[seen[layer]][layer] = row
+            seen[layer] += 1
+    return passes
+
+
+def _stretch_of(rows: Pass) -> float:
+    mean_squares = {
+        layer: row.of_inputs / row.inputs / layer.elements
+        for layer, row in rows.items()
+        if row.is_finite() and row.of_inputs > 0
+    }
+    if not mean_squares:
+        return 1.0
+    typical = statistics.median_high(mean_squares.values())
+    return statistics.fmean(
+        math.sqrt(rows[layer].squared_length())
+        for layer, mean_square in mean_squares.items()
+        if mean_square >= typical * layer.noise**2
+    )
