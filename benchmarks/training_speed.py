@@ -1,8 +1,8 @@
-"""Compares the samples per second of the hook and the optimizer with stock DDP on Gloo.
+"""Compares the samples per second of attach, the hook and the optimizer with stock Gloo's.
 
 OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 2 benchmarks/training_speed.py
 
-The three take turns, one step each, so that whatever else the machine does slows them alike.
+They take turns, one step each, so that whatever else the machine does slows them alike.
 """
 
 import argparse
@@ -13,12 +13,20 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import torch_adasum as adasum
 
 WIDTH, DEPTH, WARM_UP = 1024, 24, 3
 STOCK, HOOK, OPTIMIZER = "stock DDP on Gloo", "DDP with the hook", "DistributedOptimizer"
+ATTACH, STOCK_FSDP, ATTACH_FSDP = "DDP with attach", "stock FSDP2 on Gloo", "FSDP2 with attach"
+# Each method, and the one that it is measured against.
+BASELINES = {
+    **dict.fromkeys([STOCK, ATTACH, HOOK, OPTIMIZER], STOCK),
+    **dict.fromkeys([STOCK_FSDP, ATTACH_FSDP], STOCK_FSDP),
+}
 
 
 def make_step(name: str, batch: int) -> Callable[[], None]:
@@ -29,13 +37,18 @@ def make_step(name: str, batch: int) -> Callable[[], None]:
             for _ in range(DEPTH)
         )
     )
-    optimizer: torch.optim.Optimizer = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9)
-    if name == STOCK:
-        model = DistributedDataParallel(model, process_group=dist.new_group(backend="gloo"))
+    group = dist.new_group(backend="gloo") if name in BASELINES.values() else dist.group.WORLD
+    if BASELINES[name] == STOCK_FSDP:
+        for module in [*model, model]:
+            fully_shard(module, mesh=DeviceMesh.from_group(group, "cpu"))
+    elif name != OPTIMIZER:
+        model = DistributedDataParallel(model, process_group=group)
+    optimizer: torch.optim.Optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+    if name in (ATTACH, ATTACH_FSDP):
+        adasum.attach(model, optimizer)
     elif name == HOOK:
-        model = DistributedDataParallel(model)
         model.register_comm_hook(None, adasum.adasum_hook)
-    else:
+    elif name == OPTIMIZER:
         optimizer = adasum.DistributedOptimizer(optimizer)
     torch.manual_seed(dist.get_rank())
     inputs, targets = torch.randn(2, batch, WIDTH)
@@ -63,11 +76,11 @@ def main() -> None:
     arguments = parser.parse_args()
 
     dist.init_process_group("adasum")
-    names = [STOCK, HOOK, OPTIMIZER]
+    names = list(BASELINES)
     steps = {name: make_step(name, arguments.batch) for name in names}
     seconds: dict[str, list[float]] = {name: [] for name in names}
     for turn in range(WARM_UP + arguments.steps):
-        for name in names[turn % 3 :] + names[: turn % 3]:
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
             seconds[name].append(seconds_for(steps[name]))
 
     if dist.get_rank() == 0:
@@ -75,7 +88,10 @@ def main() -> None:
         print(f"{ranks} ranks, {millions:.1f} M parameters, {arguments.batch} samples a rank")
         median = {name: statistics.median(each[WARM_UP:]) for name, each in seconds.items()}
         for name in names:
-            rate, ratio = ranks * arguments.batch / median[name], median[STOCK] / median[name]
+            rate, ratio = (
+                ranks * arguments.batch / median[name],
+                median[BASELINES[name]] / median[name],
+            )
             print(f"{name:<21} {rate:7.1f} samples/s  {ratio:.2f}×")
     dist.destroy_process_group()
 
