@@ -40,7 +40,7 @@ with tempfile.TemporaryDirectory() as folder:
         num_train_epochs=3,
         warmup_steps=5,
         gradient_checkpointing=options.gradient_checkpointing,
-        gradient_checkpointing_kwargs={"use_reentrant": False},  # as DDP needs
+        average_tokens_across_devices=False,  # it would multiply a classifier's loss by the ranks
         ddp_find_unused_parameters=False,
         use_cpu=not torch.cuda.is_available(),
         save_strategy="no",

@@ -41,7 +41,7 @@ def main() -> None:
         "--ranks", type=int, nargs="+", choices=[2, 4, 8, 16, 32], default=[4, 8, 16, 32]
     )
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--results", type=Path, default="build/attach")
+    parser.add_argument("--results", type=Path, default=Path(__file__).with_name("results"))
     parser.add_argument("--plot", type=Path, default="docs/attach.png")
     arguments = parser.parse_args()
 

@@ -13,7 +13,7 @@ from torch.nn import functional
 from benchmarks.convergence import HELD_OUT, Split, lenet5, read_split
 
 CONTEXT, WIDTH, HEADS = 32, 48, 4
-ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+ENCODER, TOKENS = "sentence-transformers/all-MiniLM-L6-v2", 16
 
 
 @dataclass
@@ -123,7 +123,7 @@ def minilm(lora: bool) -> Task:
 
     books, texts = zip(*verses(), strict=True)
     numbers = {book: number for number, book in enumerate(dict.fromkeys(books))}
-    shape = {"padding": True, "truncation": True, "max_length": CONTEXT, "return_tensors": "pt"}
+    shape = {"padding": True, "truncation": True, "max_length": TOKENS, "return_tensors": "pt"}
     tokens = AutoTokenizer.from_pretrained(ENCODER)(list(texts), **shape).input_ids
     splits = three_splits(tokens, torch.tensor([numbers[book] for book in books]), 1000)
     title, rate = ("MiniLM, LoRA", 0.002) if lora else ("MiniLM, full", 0.0002)

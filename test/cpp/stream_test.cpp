@@ -290,6 +290,38 @@ TEST_CASE("NCCL, staging through the host and the CPU give the same bits") {
   CHECK(std::ssize(network.traffic(0).bytesTo) == (algorithm == Algorithm::Ring ? 1 : size - 1));
 }
 
+TEST_CASE("on a mesh, a stream gives the shard and the norms that the CPU gives") {
+  const int shards = GENERATE(1, 2, 4);
+  const bool useNccl = GENERATE(true, false);
+  CAPTURE(shards, useNccl);
+  const int size = 4;
+  Ranks group({.size = size, .useNccl = useNccl});
+  at::manual_seed(0);
+  std::vector<WorkPtr> works;
+  const auto reduce = [&](int rank, const at::Tensor& rows, const at::Tensor& norms) {
+    const auto mesh =
+        std::make_shared<Mesh>(rank, std::vector<std::vector<int>>{{0, 1, 2, 3}}, shards, 1);
+    works.push_back(group.ranks[rank]->groupedAllReduce(
+        rows.split(70, 1), {.op = adasumOp(), .norms = norms, .onMesh = {mesh, {0, 1}}}));
+    return Tensors{rows[rank % shards], norms};
+  };
+  TensorLists onHost;
+  TensorLists onDevice;
+  for (int rank = 0; rank < size; ++rank) {
+    const at::Tensor rows = at::randn({shards, 101});
+    const at::Tensor norms = at::zeros({2, 3}, at::kDouble);
+    enqueue(queueDevice(rank), [rank] { std::this_thread::sleep_for(10ms * rank); });
+    onDevice.push_back(reduce(rank, upload(rows.clone(), rank), upload(norms.clone(), rank)));
+    onHost.push_back(reduce(rank, rows, norms));
+  }
+  std::ranges::for_each(works, [](const WorkPtr& work) { work->wait(); });
+  for (int rank = 0; rank < size; ++rank) {
+    CHECK(read(onDevice[rank][0]).equal(onHost[rank][0]));
+    CHECK(read(onDevice[rank][1]).equal(onHost[0][1]));
+  }
+  CHECK(onHost[0][1].gt(0).all().item<bool>());
+}
+
 TEST_CASE("a batch that raises leaves no call held back") {
   Ranks group;
   std::array tensors{Tensors{upload(inputOf(0), 0)}, Tensors{upload(inputOf(1), 1)}};

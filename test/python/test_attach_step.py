@@ -137,11 +137,13 @@ def test_one_stretch_serves_several_optimizers_and_groups(rank, size):
 
 @pytest.mark.ranks(2)
 def test_an_unknown_optimizer_has_its_rate_stretched_and_says_so(rank):
-    with pytest.warns(UserWarning, match="does not know Adagrad's momentum") as said:
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
         model, optimizer, _ = attached_ddp(Linear(), optim.Adagrad)
         model(part_of_gradient(rank, orthogonal=True)).backward()
         change = change_from_ones(model.module.weight, optimizer)
-    assert sum("adasum" in str(each.message) for each in said) == 1
+    (ours,) = (str(each.message) for each in said if "adasum" in str(each.message))
+    assert "does not know Adagrad's momentum" in ours
     torch.testing.assert_close(change, -0.01 * math.sqrt(2) * GRADIENT.sign())
 
 

@@ -24,7 +24,7 @@ def test_the_example_fine_tunes(tmp_path):
     ]
     transformers.BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained(tmp_path)
     transformers.set_seed(0)
-    sizes = {"hidden_size": 96, "intermediate_size": 32, "num_hidden_layers": 1}
+    sizes = {"hidden_size": 384, "intermediate_size": 32, "num_hidden_layers": 1}
     config = transformers.BertConfig(vocab_size=len(words), initializer_range=0.1, **sizes)
     transformers.BertModel(config).save_pretrained(tmp_path)
 

@@ -1,14 +1,20 @@
-"""The optimizer and the hook on a GPU. The "cpu" cases run the same tests without one."""
+"""attach, the optimizer and the hook on a GPU. The "cpu" cases run the same tests without one."""
 
 import contextlib
+import warnings
 
 import pytest
 import torch
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 
 import reference
+from attached import Model, Simulation, adamw, batch, whole
 from test_compression_and_insight import reduce
 from test_cuda import use_gpu
+from torch_adasum import attach
 from training import prepare, sgd, take_step
 
 pytestmark = pytest.mark.transports("shared")
@@ -18,8 +24,8 @@ DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 
 
 @contextlib.contextmanager
-def host_must_not_wait():
-    torch.cuda.set_sync_debug_mode("error")
+def host_must_not_wait(mode="error"):
+    torch.cuda.set_sync_debug_mode(mode)
     try:
         yield
     finally:
@@ -70,3 +76,49 @@ def test_a_step_does_not_wait_for_the_gpu(rank):
     with host_must_not_wait():
         optimizer.step()
     assert optimizer.insight()[model[0]] == pytest.approx(1)
+
+
+def attached_on(device, size, shards):
+    model = Model().to(device)
+    if shards is None:
+        model = DistributedDataParallel(model)
+    else:
+        mesh = init_device_mesh(device, (size // shards, shards), mesh_dim_names=("copy", "shard"))
+        fully_shard(model.down, mesh=mesh)
+        fully_shard(model, mesh=mesh)
+    optimizer = adamw(model.parameters())
+    attach(model, optimizer)
+
+    def step(samples):
+        optimizer.zero_grad()
+        model(samples).backward()
+        optimizer.step()
+
+    return model, step
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("shards", [None, 1, 2, 4])
+def test_attach_under_ddp_fsdp_and_hsdp(rank, size, device, shards):
+    if device == "cuda":
+        use_gpu()
+    model, step = attached_on(device, size, shards)
+    for number in range(3):
+        step(batch(rank, number).to(device))
+    Simulation(size).train(range(3)).check([whole(each).cpu() for each in model.parameters()])
+
+
+@needs_gpu
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("shards", [None, 2])
+def test_an_attached_step_waits_for_the_gpu_once(rank, size, shards):
+    use_gpu()
+    _, step = attached_on("cuda", size, shards)
+    samples = batch(rank, 0).cuda()
+    for _ in range(3):  # DDP rebuilds its buckets on the second
+        step(samples)
+    with host_must_not_wait("warn"), warnings.catch_warnings(record=True) as waits:
+        warnings.simplefilter("always")
+        step(samples)
+    assert sum("synchronizing" in str(each.message) for each in waits) == 1

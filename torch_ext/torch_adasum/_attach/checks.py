@@ -59,7 +59,7 @@ def check_ownership(
         if ignored := [names[each] for each in strays if each in names]:
             raise ValueError(
                 f"adasum: DDP or FSDP2 ignores {', '.join(ignored[:3])}, so attach cannot reduce "
-                "its gradient. Stop ignoring it, or train it with an optimizer that is not attached."
+                "its gradient. Stop ignoring it, or give it to an optimizer that is not attached."
             )
         if strays:
             raise ValueError(
