@@ -19,7 +19,8 @@ class ThreadBackend : public c10d::Backend {
   void abort() override { network_.breakAll(); }
 
  protected:
-  static Message messageOf(const at::Tensor& tensor, int peer) {
+  Message messageOf(const at::Tensor& tensor, int peer) {
+    posted_.push_back(tensor);
     return {peer, static_cast<std::byte*>(tensor.data_ptr()),
             static_cast<int64_t>(tensor.nbytes())};
   }
@@ -32,10 +33,11 @@ class ThreadBackend : public c10d::Backend {
     }
   }
 
-  // Returns the task that delivers what has been posted.
+  // Returns the task that delivers what has been posted. Like torch's backends, it holds the
+  // tensors until then.
   std::function<void()> takePosted() {
     return [&network = network_, rank = rank_, sends = std::exchange(sends_, {}),
-            receives = std::exchange(receives_, {})] {
+            receives = std::exchange(receives_, {}), kept = std::exchange(posted_, {})] {
       network.exchange(rank, sends, receives, std::chrono::seconds(20));
     };
   }
@@ -43,6 +45,7 @@ class ThreadBackend : public c10d::Backend {
   ThreadNetwork& network_;
   std::vector<Message> sends_;
   std::vector<Message> receives_;
+  Tensors posted_;
 };
 
 // Messages move inside wait(), as far as a caller can tell on Gloo too.
