@@ -5,17 +5,19 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed._composable import replicate
 from torch.distributed._composable.replicate_with_fsdp import replicate as replicate_with_fsdp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 from attached import Model, Simulation, adamw, attached_ddp, batch, stretch_of, train, whole
 from reference import assert_elements, everyones
 from torch_adasum import attach
+from torch_adasum._group.registry import backend_of
 
 pytestmark = pytest.mark.transports("shared")
 
@@ -218,3 +220,18 @@ def test_ranks_that_reduce_different_parameters_get_an_error(rank, size):
     with pytest.raises(dist.DistBackendError, match="the parameters that have a gradient"):
         model(batch(rank, 0)).backward()
     assert everyones(rank) == [0, 1]
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.transports("gloo")
+def test_beside_tensor_parallelism_scratch_does_not_grow_with_the_model():
+    mesh = mesh_of(dp=2, tp=2)
+    layers = nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(16)))
+    plan = {"*": ColwiseParallel(output_layouts=Replicate())}
+    model = DistributedDataParallel(
+        parallelize_module(layers, mesh["tp"], plan), device_mesh=mesh["dp"]
+    )
+    gradient_bytes = sum(each.nbytes for each in model.parameters())
+    attach(model, adamw(model.parameters()))
+    model(torch.ones(1, 1024)).sum().backward()
+    assert backend_of(None).scratch_bytes() < gradient_bytes / 2

@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from attached import Model, Simulation, adamw, attached_ddp, train
+from attached import Model, Simulation, adamw, attached_ddp, batch, train
 from test_attach_layouts import mesh_of
 from torch_adasum import DistributedOptimizer, adasum_hook, attach
 
@@ -127,3 +127,43 @@ def test_parameters_that_are_ignored_or_have_their_own_mesh(size):
     with pytest.raises(ValueError, match=r"down\.weight has a data-parallel mesh of its own"):
         attach(model, adamw(model.parameters()))
     dist.barrier()
+
+
+@pytest.mark.ranks(2)
+def test_lbfgs_is_refused():
+    with pytest.raises(TypeError, match="does not support LBFGS"):
+        attached_ddp(make=torch.optim.LBFGS)
+
+
+@pytest.mark.ranks(2)
+def test_replicas_that_only_a_hook_knows_are_refused(rank, size):
+    model = fully_shard(Model(), mesh=mesh_of(dp=size))
+    attach(model, adamw(model.parameters()))
+    model.set_all_reduce_hook(lambda shard: None)
+    with pytest.raises(RuntimeError, match=r"set_all_reduce_hook.*mesh of replicas and shards"):
+        model(batch(rank, 0)).backward()
+
+
+@pytest.mark.ranks(2)
+def test_parameters_that_no_given_optimizer_owns_get_a_warning():
+    model = DistributedDataParallel(Model())
+    with pytest.warns(UserWarning, match=r"no optimizer .* owns up\.weight, up\.bias"):
+        attach(model, adamw(list(model.parameters())[2:]))
+
+
+@pytest.mark.ranks(2)
+def test_thawing_after_ddp_is_refused_and_freezing_works(size):
+    model = Model()
+    model.head.requires_grad_(False)
+    ddp = DistributedDataParallel(model)
+    model.head.requires_grad_(True)
+    with pytest.raises(ValueError, match="frozen when DDP was made"):
+        attach(ddp, adamw(model.parameters()))
+
+    ddp, simulation = DistributedDataParallel(model, find_unused_parameters=True), Simulation(size)
+    for each in (model, simulation.model):
+        each.head.requires_grad_(False)
+    optimizer = adamw(model.parameters())
+    attachment = attach(ddp, optimizer)
+    train(ddp, optimizer, range(2))
+    simulation.train(range(2)).check(model.parameters(), attachment)

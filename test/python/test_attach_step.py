@@ -9,6 +9,7 @@ import warnings
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn, optim
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -239,3 +240,56 @@ def test_the_optimizer_and_model_keep_their_signatures_and_can_be_copied():
         )
     assert b"adasum" not in pickle.dumps((model, optimizer))
     torch.testing.assert_close(copy.deepcopy(model).state_dict(), model.state_dict())
+
+
+@pytest.mark.ranks(2)
+def test_sparse_momentum_takes_the_steps_of_dense_momentum(rank):
+    weights = []
+    for sparse in (False, True):
+        torch.manual_seed(0)
+        table = nn.Embedding(5, 3, sparse=sparse, dtype=torch.float64)
+        model, optimizer, _ = attached_ddp(table, OPTIMIZERS["momentum"])
+        for _ in range(4):
+            optimizer.zero_grad()
+            model(torch.tensor([0, 1 + rank])).sin().sum().backward()
+            optimizer.step()
+        weights.append(table.weight)
+    torch.testing.assert_close(*weights)
+
+
+@pytest.mark.ranks(2)
+def test_optimizers_that_take_turns_each_have_their_own_stretch(rank):
+    models = nn.ModuleList(DistributedDataParallel(Linear()) for _ in range(2))
+    optimizers = [adamw(each.parameters()) for each in models]
+    attachment = attach(models, optimizers)
+    for turn in (0, 1, 0, 1):
+        models[turn](part_of_gradient(rank, orthogonal=turn == 1)).backward()
+        optimizers[turn].step()
+        optimizers[turn].zero_grad()
+        assert stretch_of(attachment) == pytest.approx(math.sqrt(1 + turn))
+
+
+@pytest.mark.ranks(2)
+def test_a_layer_that_is_reduced_more_often_counts_once(rank, size):
+    models = nn.ModuleList(fully_shard(Linear(), mesh=mesh_of(dp=size)) for _ in range(2))
+    optimizer = adamw(models.parameters())
+    attachment = attach(models, optimizer)
+    for turn in (0, 1, 1, 1):
+        models[turn](part_of_gradient(rank, orthogonal=turn == 1)).backward()
+    with pytest.warns(UserWarning, match="reduced 3 times"):
+        optimizer.step()
+    assert stretch_of(attachment) == pytest.approx((1 + math.sqrt(2)) / 2)
+    assert attachment.stats()["adasum/agreement/0.weight"] == pytest.approx(1)
+
+
+@pytest.mark.ranks(2)
+def test_a_step_after_the_group_has_broken_raises_and_moves_nothing(rank):
+    # On a GPU, this is the first moment at which the host can know of a failed reduction.
+    group = dist.new_group()
+    model, optimizer, _ = attached_ddp(Linear(), ddp={"process_group": group})
+    model(GRADIENT).backward()
+    dist.barrier()
+    group.abort()
+    with pytest.raises(dist.DistBackendError, match="abort"):
+        optimizer.step()
+    assert model.module.weight.eq(1).all()

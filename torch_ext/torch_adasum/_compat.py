@@ -99,6 +99,11 @@ def ddp_parameters(ddp: Any) -> list[torch.Tensor]:
     return list(ddp._module_parameters)
 
 
+def ddp_reduced(ddp: Any) -> int:
+    """How many parameters were not frozen when it was made."""
+    return int(ddp._get_ddp_logging_data()["num_parameter_tensors"])
+
+
 def ddp_hook_name(ddp: Any) -> str | None:
     return ddp._get_ddp_logging_data().get("comm_hook")  # type: ignore[no-any-return]
 
@@ -156,6 +161,11 @@ def redirect_fsdp_reductions(
 def _redirect(call: dict[str, Any], reduce: Callable[..., None]) -> None:
     group, factor = call["reduce_scatter_group"], call["gradient_divide_factor"]
     users_hook = call["all_reduce_hook"]
+    if users_hook is not None and call["all_reduce_group"] is None:
+        raise RuntimeError(
+            "adasum: attach cannot see the replicas that a set_all_reduce_hook() reduces over, so "
+            "they would drift apart. Give fully_shard a mesh of replicas and shards instead."
+        )
 
     def reduce_scatter(output_tensor: torch.Tensor, input_tensor: torch.Tensor, **_: Any) -> None:
         rows = input_tensor.view(group.size(), -1)
@@ -167,13 +177,12 @@ def _redirect(call: dict[str, Any], reduce: Callable[..., None]) -> None:
         if users_hook is not None:
             users_hook(tensor)
 
-    call.update(all_reduce_group=None, force_sum_reduction_for_comms=True)
+    # With no group of replicas, FSDP2 frees the buffer after a hook at once. So the hook runs on
+    # the stream that allocated it.
+    stream = call["reduce_scatter_stream"]
+    call.update(all_reduce_group=None, all_reduce_stream=stream, force_sum_reduction_for_comms=True)
     if group is not None and group.size() > 1:
         vars(reduce_scatter)["allocate"] = call["reduce_scatter_comm"].allocate
         call.update(reduce_scatter_comm=reduce_scatter, gradient_divide_factor=1.0)
     else:
-        # On the stream that allocated the buffer, because FSDP2 frees it after a hook at once.
-        stream = call["reduce_scatter_stream"]
-        call.update(
-            all_reduce_hook=all_reduce, all_reduce_stream=stream, gradient_divide_factor=None
-        )
+        call.update(all_reduce_hook=all_reduce, gradient_divide_factor=None)

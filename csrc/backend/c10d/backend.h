@@ -48,6 +48,7 @@ class Backend final : public c10d::Backend {
   bool closed() const { return !current().group; }
 
   int64_t scratchBytes();
+  void throwIfUnusable() { current().state->throwIfUnusable(); }
 
  private:
   struct Current {

@@ -47,29 +47,32 @@ HostBody throughHost(const Schedule& schedule, const RequestPtr& request,
 
 // The side stream must be the current one by the time the body runs.
 StreamBody overNccl(const Schedule& schedule, const RequestPtr& request,
-                    const std::shared_ptr<SideStream>& side, const BackendPtr& nccl) {
+                    const std::shared_ptr<SideStream>& side, const BackendPtr& nccl,
+                    bool keptByCaller) {
   const auto inputsReady = std::make_shared<Fence>(request->device());
-  return {
-      [&schedule, request, side, nccl, inputsReady](const std::function<void()>& waitForAgreement) {
-        inputsReady->blockCurrentStream();
-        if (!std::exchange(side->connected, true)) {
-          // A communicator that is still starting cannot be aborted, so this once the ranks agree
-          // first.
-          waitForAgreement();
-          // NCCL starts a communicator only in a call that all ranks make together.
-          Tensors token{at::zeros({1}, at::device(request->device()))};
-          nccl->allreduce(token)->synchronize();
-        }
-        const c10::impl::VirtualGuardImpl streams(request->device().type());
-        for (const at::Tensor& tensor : request->tensors()) {
-          streams.recordDataPtrOnStream(tensor.storage().data_ptr(), side->stream);
-        }
-        if (const auto& norms = request->norms()) {
-          streams.recordDataPtrOnStream(norms->storage().data_ptr(), side->stream);
-        }
-        enqueueReduction(schedule, *request, *side);
-        return WorkPtr();
-      }};
+  return {[&schedule, request, side, nccl, inputsReady,
+           keptByCaller](const std::function<void()>& waitForAgreement) {
+    inputsReady->blockCurrentStream();
+    if (!std::exchange(side->connected, true)) {
+      // A communicator that is still starting cannot be aborted, so this once the ranks agree
+      // first.
+      waitForAgreement();
+      // NCCL starts a communicator only in a call that all ranks make together.
+      Tensors token{at::zeros({1}, at::device(request->device()))};
+      nccl->allreduce(token)->synchronize();
+    }
+    const c10::impl::VirtualGuardImpl streams(request->device().type());
+    for (const at::Tensor& tensor : request->tensors()) {
+      if (!keptByCaller) {
+        streams.recordDataPtrOnStream(tensor.storage().data_ptr(), side->stream);
+      }
+    }
+    if (const auto& norms = request->norms()) {
+      streams.recordDataPtrOnStream(norms->storage().data_ptr(), side->stream);
+    }
+    enqueueReduction(schedule, *request, *side);
+    return WorkPtr();
+  }};
 }
 
 }  // namespace
@@ -102,7 +105,10 @@ WorkPtr submitAllReduce(Engine& engine, Devices& devices, Tensors tensors,
                 "adasum: Adasum and grouped calls cannot be captured in a CUDA graph");
     const auto side = devices.sideStream(call.device);
     if (nccl) {
-      task.body = overNccl(engine.schedule(), request, side, nccl);
+      // FSDP2 holds its buffers until its stream has waited. Recording them as well would put off
+      // their reuse until the GPU has caught up with the host, so they would pile up.
+      const bool keptByCaller = options.onMesh.mesh && options.awaited;
+      task.body = overNccl(engine.schedule(), request, side, nccl, keptByCaller);
       streamGuard.reset_stream(side->stream);
     } else {
       task.body = throughHost(engine.schedule(), request, side);

@@ -176,6 +176,7 @@ void bindBackend(py::module_& module) {
       // Torch calls this on ranks outside a new group. Subgroups connect by themselves.
       .def("perform_nocolor_split", [](Backend&, const py::object&) {})
       .def("scratch_bytes", &Backend::scratchBytes, WithoutGil())
+      .def("throw_if_unusable", &Backend::throwIfUnusable, WithoutGil())
       .def("close", &Backend::close, WithoutGil())
       .def("replace", &Backend::replace, WithoutGil())
       .def_property_readonly("closed", &Backend::closed)

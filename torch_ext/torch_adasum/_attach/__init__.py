@@ -8,9 +8,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.optim import Optimizer
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from torch_adasum._attach import trainers
-from torch_adasum._attach.checks import check_model, check_ownership, plain_optimizer
+from torch_adasum._attach.checks import (
+    check_model,
+    check_ownership,
+    plain_optimizer,
+    warn_of_unowned,
+)
 from torch_adasum._attach.mesh import connect
 from torch_adasum._attach.model import find_parts, names_of
 from torch_adasum._attach.momentum import knows_momentum
@@ -29,12 +35,13 @@ class Attachment:
         self._tuned_for = tuned_for
         self._compression = compression
         self._steps: weakref.WeakSet[StretchedStep] = weakref.WeakSet()
+        self._layers = WeakTensorKeyDictionary()  # by parameter
         self._block = 1
         self._latest = Measurement()
         self._warned_of_repeats = False
 
     def stats(self) -> dict[str, float]:
-        """Figures of the latest step, which are the same on all ranks. It does not communicate.
+        """Figures of the latest reduced step, the same on all ranks. It does not communicate.
 
         Keys:
             adasum/stretch: how many times longer the step was than the optimizer's own.
@@ -72,11 +79,14 @@ class Attachment:
             for part, channel in zip(fresh, channels, strict=True):
                 layers = [Layer.of(p, count + i, names) for i, p in enumerate(part.parameters)]
                 count += len(layers)
+                self._layers.update(dict(zip(part.parameters, layers, strict=True)))
                 if channel is not None:
                     part.install(channel, layers)
                 _attached[part.owner] = self
 
         stretches = self._block < len(parts[0].column)
+        if stretches:
+            warn_of_unowned(optimizers, parts, names)
         for wrapper, optimizer in zip(given, optimizers, strict=True):
             if optimizer not in _attached and stretches:
                 self._stretch_steps_of(optimizer)
@@ -96,8 +106,17 @@ class Attachment:
         for step in self._steps:
             step.reductions.append(norms)
 
+    def _has_part_in(self, step: StretchedStep) -> bool:
+        reduced = {layer for norms in step.reductions for layer in norms.layers}
+        groups = step.optimizer.param_groups
+        return any(self._layers.get(each) in reduced for g in groups for each in g["params"])
+
     def _measure(self, reductions: Iterable[Norms]) -> float:
         self._latest = measure(reductions)
+        # Where optimizers take turns, this turn's reductions must not count in another's.
+        for other in self._steps:
+            if other.reductions is not reductions and not self._has_part_in(other):
+                other.reductions.clear()
         if self._latest.passes > 1 and not self._warned_of_repeats:
             self._warned_of_repeats = True
             warnings.warn(

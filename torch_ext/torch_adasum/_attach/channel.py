@@ -36,11 +36,12 @@ class MeshChannel:
         wire, numbers = compressed.wire if compressed else tensors, [each.number for each in layers]
         work = backend.reduce_on_mesh(self.mesh, wire, numbers, norms, awaited)
         if for_step:
-            self.record(Norms(layers, norms))
+            self.record(Norms(layers, norms, backend))
 
         def finish() -> None:
             if compressed:
                 compressed.widen()
+            if compressed and for_step:  # else nothing keeps the norms until the GPU gets here
                 compressed.unscale_squares(norms[:, :2])
 
         return Reduction(work, finish)

@@ -1,5 +1,6 @@
 """What `attach` refuses, rather than train wrongly."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 
 import torch
@@ -15,6 +16,7 @@ _REFUSED = {
     "DeepSpeedOptimizerWrapper": "DeepSpeed. Use DDP or FSDP2.",
     "_PipelineStageBase": "pipeline stages. Use DDP or FSDP2, with or without tensor parallelism.",
     "ZeroRedundancyOptimizer": "ZeroRedundancyOptimizer. Use FSDP2 to shard the optimizer's state.",
+    "LBFGS": "LBFGS, which reads its rate before the gradient is known. Use adasum_hook.",
     "PostLocalSGDOptimizer": "PostLocalSGDOptimizer. Give attach a plain optimizer.",
     "DistributedOptimizer": "a DistributedOptimizer. Give attach the optimizer inside it instead.",
 }
@@ -66,3 +68,17 @@ def check_ownership(
                 f"adasum: {len(strays)} of this {kind}'s parameters are not in the model. Give "
                 "attach all the models in an nn.ModuleList, or train those with another optimizer."
             )
+
+
+def warn_of_unowned(
+    optimizers: Iterable[Optimizer], parts: list[Part], names: Mapping[torch.Tensor, str]
+) -> None:
+    owned = {p for each in optimizers for group in each.param_groups for p in group["params"]}
+    trained = [each for part in parts for each in part.parameters if each.requires_grad]
+    if unowned := [names.get(each, "a parameter") for each in trained if each not in owned]:
+        warnings.warn(
+            f"adasum: no optimizer given to attach owns {', '.join(unowned[:3])}. Another one's "
+            "steps would not be stretched, so give attach a list of all, or freeze what is not "
+            "trained.",
+            stacklevel=4,
+        )

@@ -1,5 +1,6 @@
 """Takes over the reductions of DistributedDataParallel, also inside `replicate`."""
 
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
@@ -13,13 +14,16 @@ from torch_adasum._attach.stretch import Layer
 from torch_adasum._reduction import buckets
 from torch_adasum._reduction.channel import Reduction, Tensors
 
+# About this many elements of whole parameters go in one call, which bounds its scratch.
+_CALL_ELEMENTS = 1 << 22
+
 
 class DdpPart(Part):
     owner: DistributedDataParallel
 
     def __init__(self, ddp: DistributedDataParallel) -> None:
         group: Any = ddp.process_group
-        parameters = [each for each in _compat.ddp_parameters(ddp) if each.requires_grad]
+        parameters = _compat.ddp_parameters(ddp)
         column = frozenset(dist.get_process_group_ranks(group))
         super().__init__(ddp, parameters, group, column, group.rank(), shards=1)
 
@@ -31,6 +35,11 @@ class DdpPart(Part):
             raise RuntimeError(
                 f"adasum: this model already has the communication hook {hook}, and attach needs "
                 "its place. Remove the hook; attach has compression= of its own."
+            )
+        if sum(each.requires_grad for each in self.parameters) > _compat.ddp_reduced(self.owner):
+            raise ValueError(
+                "adasum: some trained parameters were frozen when DDP was made, so it never "
+                "reduces them. Set requires_grad first."
             )
         if self._tensor_parallel_ranks() and self.owner.skip_all_reduce_unused_params:
             raise ValueError(
@@ -83,9 +92,15 @@ class _Hook:
         self._held.update(zip(bucket.parameters(), buckets.layers_of(bucket), strict=True))
         if bucket.is_last():
             held, self._held = self._held, {}
-            by_dtype: dict[torch.dtype, Tensors] = {}
-            for parameter in self._layers:
-                by_dtype.setdefault(parameter.dtype, []).append(parameter)
-            for parameters in by_dtype.values():
+            for parameters in self._alike_in_all_columns(held):
                 self._start(parameters, [held[each] for each in parameters]).wait()
         return buckets.completed(bucket.buffer())
+
+    def _alike_in_all_columns(self, reduced: Container[torch.Tensor]) -> Iterable[Tensors]:
+        calls: dict[tuple[torch.dtype, int], Tensors] = {}
+        offset = 0
+        for parameter, layer in self._layers.items():
+            if parameter in reduced:
+                calls.setdefault((parameter.dtype, offset // _CALL_ELEMENTS), []).append(parameter)
+                offset += layer.elements
+        return calls.values()

@@ -60,7 +60,7 @@ def _summed_momentum(optimizer: Optimizer, stretch: float, restore: ExitStack) -
 def _scale_buffers(optimizer: Optimizer, parameters: list[torch.Tensor], factor: float) -> None:
     buffers = [optimizer.state.get(each, {}).get("momentum_buffer") for each in parameters]
     # A DTensor's own shard, since one list cannot mix the two kinds.
-    if local := [getattr(b, "to_local", b.detach)() for b in buffers if b is not None]:
+    if local := [b.to_local() if hasattr(b, "to_local") else b for b in buffers if b is not None]:
         _compat.foreach_mul_(local, factor)
 
 

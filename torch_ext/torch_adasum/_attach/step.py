@@ -21,6 +21,7 @@ class StretchedStep:
     """Wraps the methods of one optimizer. Torch's hooks would not run after a step that raises."""
 
     def __init__(self, optimizer: Optimizer, measure: Callable[[Iterable[Norms]], float]) -> None:
+        self.optimizer = optimizer
         self.reductions: deque[Norms] = deque(maxlen=_MOST_REDUCTIONS)
         self._measure = measure
         self._stepping = False

@@ -7,7 +7,7 @@ all ranks, so that unlike processors get the same bits.
 
 import math
 import statistics
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -15,6 +15,7 @@ from typing import NamedTuple
 import torch
 
 from torch_adasum import _compat
+from torch_adasum._native import C
 
 # A gradient is rounding noise if its elements are within this many roundings of a typical layer's.
 _ROUNDINGS = 1000
@@ -56,6 +57,7 @@ class Norms:
 
     layers: Sequence[Layer]
     table: torch.Tensor
+    backend: C.Backend
     rows: list[Row] | None = None
 
 
@@ -83,12 +85,19 @@ def measure(reductions: Iterable[Norms]) -> Measurement:
         i for i, each in enumerate(passes[:-1]) if not all(map(Row.is_finite, each.values()))
     ]
     passes = passes[max(overflows, default=-1) + 1 :]
-    return Measurement(statistics.fmean(map(_stretch_of, passes)), len(passes), passes[-1])
+    lengths: dict[Layer, list[float]] = {}
+    for each in passes:
+        for layer, length in _lengths_of(each).items():
+            lengths.setdefault(layer, []).append(length)
+    stretch = statistics.fmean(map(statistics.fmean, lengths.values())) if lengths else 1.0
+    return Measurement(stretch, len(passes), dict(ChainMap(*reversed(passes))))
 
 
 def _backward_passes(reductions: list[Norms]) -> list[Pass]:
     if unread := [each for each in reductions if each.rows is None]:
         rows = iter(torch.cat([each.table for each in unread]).tolist())  # the one wait for a GPU
+        for backend in {each.backend for each in unread}:
+            backend.throw_if_unusable()  # a stream runs on after a failure, over undefined data
         for each in unread:
             each.rows = [Row(*next(rows)) for _ in each.layers]
 
@@ -103,17 +112,18 @@ def _backward_passes(reductions: list[Norms]) -> list[Pass]:
     return passes
 
 
-def _stretch_of(rows: Pass) -> float:
+def _lengths_of(rows: Pass) -> dict[Layer, float]:
+    """Of the layers that count."""
     mean_squares = {
         layer: row.of_inputs / row.inputs / layer.elements
         for layer, row in rows.items()
         if row.is_finite() and row.of_inputs > 0
     }
     if not mean_squares:
-        return 1.0
+        return {}
     typical = statistics.median_high(mean_squares.values())
-    return statistics.fmean(
-        math.sqrt(rows[layer].squared_length())
+    return {
+        layer: math.sqrt(rows[layer].squared_length())
         for layer, mean_square in mean_squares.items()
         if mean_square >= typical * layer.noise**2
-    )
+    }
