@@ -29,6 +29,7 @@ endif
 
 demo: $(VENV)/.package $(VENV)/.demo
 	@python -m torch_adasum
+	@OMP_NUM_THREADS=1 $(TORCHRUN) --nproc-per-node 8 examples/adamw.py
 	@OMP_NUM_THREADS=1 $(TORCHRUN) --nproc-per-node 8 examples/digits.py
 
 test lint: checks
