@@ -68,6 +68,20 @@ def test_a_callback_may_wait_for_a_later_future_or_for_another_thread(rank, star
 
 
 @pytest.mark.ranks(2, timeout=10, limit=15)
+def test_abort_frees_more_waiting_callbacks_than_there_are_threads(rank):
+    group = dist.new_group()
+    late(rank)
+    works = [grouped_all_reduce([torch.ones(1)], group=group, async_op=True) for _ in range(7)]
+    *earlier, last = (work.get_future() for work in works)
+    waiting = [each.then(lambda _: last.wait()) for each in earlier if rank == 0]
+    release()
+    works[-1].wait()
+    dist.barrier()
+    group.abort()
+    assert all(each.done() for each in [*waiting, last])
+
+
+@pytest.mark.ranks(2, timeout=10, limit=15)
 def test_many_callbacks_of_messages_may_wait_for_futures_of_messages(rank):
     def answer(tag, tensor):
         return lambda _: dist.isend(tensor + 1, 1, tag=tag).get_future().wait()
