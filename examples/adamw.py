@@ -49,7 +49,9 @@ def main() -> None:
         print(f"AdamW on {dist.get_world_size()} ranks      test loss")
         print(f"attach, untuned       {attached:.3f}")
         print(f"mean, untuned         {means[1]:.3f}")
-        print(f"mean, tuned rate      {means[best]:.3f}  ({best}×, the best of {len(means)} runs)\n")
+        print(
+            f"mean, tuned rate      {means[best]:.3f}  ({best}×, the best of {len(means)} runs)\n"
+        )
     dist.destroy_process_group()
 
 

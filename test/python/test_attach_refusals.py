@@ -1,5 +1,7 @@
 """What attach refuses, and where it changes nothing."""
 
+import warnings
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -149,6 +151,16 @@ def test_parameters_that_no_given_optimizer_owns_get_a_warning():
     model = DistributedDataParallel(Model())
     with pytest.warns(UserWarning, match=r"no optimizer .* owns up\.weight, up\.bias"):
         attach(model, adamw(list(model.parameters())[2:]))
+
+
+@pytest.mark.ranks(2)
+def test_an_optimizer_that_replaces_the_attached_one_gets_a_warning():
+    model, optimizer, _ = attached_ddp()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "adasum")
+        train(model, optimizer, range(60))
+    with pytest.warns(UserWarning, match="no attached optimizer has stepped"):
+        train(model, adamw(model.parameters()), range(60))
 
 
 @pytest.mark.ranks(2)

@@ -2,6 +2,7 @@
 
 import warnings
 import weakref
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -27,6 +28,8 @@ from torch_adasum._reduction.compression import check_compression
 # Each optimizer, DDP module and group of FSDP's parameters that has been attached.
 _attached: "weakref.WeakKeyDictionary[Any, Attachment]" = weakref.WeakKeyDictionary()
 
+_MOST_UNSTEPPED = 50
+
 
 class Attachment:
     """What `attach` returns. Training goes on whether or not it is kept."""
@@ -36,6 +39,8 @@ class Attachment:
         self._compression = compression
         self._steps: weakref.WeakSet[StretchedStep] = weakref.WeakSet()
         self._layers = WeakTensorKeyDictionary()  # by parameter
+        self._unstepped: Counter[Layer] = Counter()
+        self._stretches = False
         self._block = 1
         self._latest = Measurement()
         self._warned_of_repeats = False
@@ -84,11 +89,11 @@ class Attachment:
                     part.install(channel, layers)
                 _attached[part.owner] = self
 
-        stretches = self._block < len(parts[0].column)
-        if stretches:
+        self._stretches = self._block < len(parts[0].column)
+        if self._stretches:
             warn_of_unowned(optimizers, parts, names)
         for wrapper, optimizer in zip(given, optimizers, strict=True):
-            if optimizer not in _attached and stretches:
+            if optimizer not in _attached and self._stretches:
                 self._stretch_steps_of(optimizer)
                 trainers.refresh_wrapper(wrapper)
             _attached[optimizer] = self
@@ -103,6 +108,13 @@ class Attachment:
         self._steps.add(StretchedStep(optimizer, self._measure))
 
     def _record(self, norms: Norms) -> None:
+        self._unstepped[norms.layers[0]] += 1
+        if self._stretches and self._unstepped[norms.layers[0]] == _MOST_UNSTEPPED:
+            warnings.warn(
+                f"adasum: gradients were reduced {_MOST_UNSTEPPED} times, and no attached "
+                "optimizer has stepped. Any other is not stretched, so give attach all of them.",
+                stacklevel=1,
+            )
         for step in self._steps:
             step.reductions.append(norms)
 
@@ -113,6 +125,7 @@ class Attachment:
 
     def _measure(self, reductions: Iterable[Norms]) -> float:
         self._latest = measure(reductions)
+        self._unstepped.clear()
         # Where optimizers take turns, this turn's reductions must not count in another's.
         for other in self._steps:
             if other.reductions is not reductions and not self._has_part_in(other):
