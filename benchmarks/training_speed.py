@@ -6,6 +6,7 @@ They take turns, one step each, so that whatever else the machine does slows the
 """
 
 import argparse
+import random
 import statistics
 import time
 from collections.abc import Callable
@@ -80,7 +81,8 @@ def main() -> None:
     steps = {name: make_step(name, arguments.batch) for name in names}
     seconds: dict[str, list[float]] = {name: [] for name in names}
     for turn in range(WARM_UP + arguments.steps):
-        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+        # Shuffled, since a step's time depends on what the one before left in the heap and cache.
+        for name in random.Random(turn).sample(names, len(names)):
             seconds[name].append(seconds_for(steps[name]))
 
     if dist.get_rank() == 0:

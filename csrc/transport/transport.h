@@ -34,6 +34,7 @@ class SharedBuffers {
 struct WaitLimits {
   std::chrono::milliseconds timeout = std::chrono::minutes(30);
   void (*interrupt)() = nullptr;  // may throw
+  bool background = false;        // the caller's thread goes on meanwhile
 
   // For a waiting loop to call. Short waits are left alone, since asking takes Python's lock.
   void allowInterrupt(std::chrono::nanoseconds waited) const {

@@ -149,7 +149,7 @@ void Engine::run(const Job& job) {
       throw Error({Failure::Kind::Disconnected});
     }
     stayOn(operation.call().device);
-    transport_->setWaitLimits({job.timeout, interruptCall});
+    transport_->setWaitLimits({job.timeout, interruptCall, /*background=*/!job.body.awaited});
     const std::function<void()> agreed = [&] { operation.moveTo(Operation::State::Running); };
     if (!job.body.comparesSignatures) {
       schedule_.agree(context_, job.signature);

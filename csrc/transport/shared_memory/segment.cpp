@@ -17,7 +17,10 @@ using namespace std::chrono_literals;
 
 // Longer than ranks in step ever wait for each other. A sleeper tends to be woken on its waker's
 // core, after which the two take turns on it.
-constexpr auto kSpin = 1ms;
+constexpr std::chrono::microseconds kSpin = 1ms;
+// In the background, a thread shares its core with the caller's, and so does the peer's. A longer
+// spin for a peer that has lost its core only takes time from the backward pass.
+constexpr std::chrono::microseconds kBackgroundSpin = 100us;
 constexpr timespec kNap{.tv_sec = 0, .tv_nsec = 50'000'000};
 constexpr int64_t kFewestBytesPerRank = 64 << 10;
 constexpr int kPopulateForWriting = 23;  // MADV_POPULATE_WRITE, which older headers lack
@@ -130,10 +133,11 @@ std::byte* SharedSegment::pipeData(int from, int to) const {
   return reinterpret_cast<std::byte*>(&pipe(from, to) + 1);
 }
 
-void SharedSegment::await(const std::function<bool()>& ready,
-                          const std::function<void()>& check) const {
+void SharedSegment::await(const std::function<bool()>& ready, const std::function<void()>& check,
+                          bool background) const {
+  const auto spin = background ? kBackgroundSpin : kSpin;
   // Yielding instead would give a whole time slice away to any busy thread, such as autograd's.
-  for (const auto end = Clock::now() + kSpin; spins_ && Clock::now() < end;) {
+  for (const auto end = Clock::now() + spin; spins_ && Clock::now() < end;) {
     if (ready()) {
       return;
     }

@@ -52,7 +52,8 @@ class SharedSegment {
 
   // Spins briefly and then sleeps, until `ready`. Whoever makes it so must call wake(). Between
   // naps it calls `check`, which ends the wait by throwing.
-  void await(const std::function<bool()>& ready, const std::function<void()>& check) const;
+  void await(const std::function<bool()>& ready, const std::function<void()>& check,
+             bool background) const;
   void wake(int localRank) const;
 
   void leave() const;

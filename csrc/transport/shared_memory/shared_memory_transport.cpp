@@ -167,7 +167,7 @@ void SharedMemoryTransport::barrier(std::span<const int> ranks) {
 void SharedMemoryTransport::await(const std::function<bool()>& ready,
                                   const std::function<bool(int)>& lagging) {
   const auto begin = Clock::now();
-  segment_->await(ready, [&] {
+  const auto check = [&] {
     const auto waited = Clock::now() - begin;
     waitLimits().allowInterrupt(waited);
     if (segment_->gone(segment_->localRank())) {
@@ -182,7 +182,8 @@ void SharedMemoryTransport::await(const std::function<bool()>& ready,
                          : timedOut(waitLimits().timeout, who));
       }
     }
-  });
+  };
+  segment_->await(ready, check, waitLimits().background);
 }
 
 void SharedMemoryTransport::disconnect() {
