@@ -111,6 +111,25 @@ def test_other_wrappers_are_refused_by_name(rank, size):
             attach(wrapper, optimizer)
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stage_comes_first", [True, False])
+def test_the_module_of_a_pipeline_stage_is_refused(rank, size, stage_comes_first):
+    from torch.distributed.pipelining import PipelineStage
+
+    model = DistributedDataParallel(Model())
+    optimizer = adamw(model.parameters())
+    if not stage_comes_first:
+        attach(model, optimizer)
+    stage = PipelineStage(model, rank, size, torch.device("cpu"))
+    with pytest.raises(TypeError, match="does not support pipeline stages"):
+        attach(model, optimizer) if stage_comes_first else train(model, optimizer, range(1))
+    assert all(map(torch.equal, stage.submod.parameters(), Model().parameters()))
+
+    other, optimizer, attachment = attached_ddp()
+    train(other, optimizer, range(2))
+    Simulation(size).train(range(2)).check(other.parameters(), attachment)
+
+
 @pytest.mark.ranks(4)
 def test_parameters_that_are_ignored_or_have_their_own_mesh(size):
     model = Model()

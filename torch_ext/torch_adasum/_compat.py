@@ -1,8 +1,10 @@
 """Every private name of torch that the package uses, as compat.h has them for C++."""
 
 import functools
+import gc
 import hashlib
 import inspect
+import sys
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -114,10 +116,22 @@ def ddp_inside_replicate(module: torch.nn.Module) -> Any:
 
     if not isinstance(module, DDP):
         return None
-    state = replicate.state(module)  # type: ignore[attr-defined]
+    state = replicate.state(module)
     if state._init_args:
         state.lazy_init()
     return state._ddp
+
+
+def pipelined_modules() -> list[torch.nn.Module]:
+    """Those of all live pipeline stages, since a module has no link to its stage."""
+    stages = sys.modules.get("torch.distributed.pipelining.stage")
+    if stages is None:
+        return []
+    kinds = [stages._PipelineStageBase]
+    for kind in kinds:
+        kinds.extend(kind.__subclasses__())
+    found = [each for each in gc.get_referrers(*kinds) if type(each) in kinds]
+    return [each.submod for each in found if hasattr(each, "submod")]
 
 
 def fsdp_parameter_groups(module: Any) -> list[Any]:

@@ -14,6 +14,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from torch_adasum._attach import trainers
 from torch_adasum._attach.checks import (
     check_model,
+    check_not_pipelined,
     check_ownership,
     plain_optimizer,
     warn_of_unowned,
@@ -39,6 +40,7 @@ class Attachment:
         self._compression = compression
         self._steps: weakref.WeakSet[StretchedStep] = weakref.WeakSet()
         self._layers = WeakTensorKeyDictionary()  # by parameter
+        self._before_first_step: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
         self._unstepped: Counter[Layer] = Counter()
         self._stretches = False
         self._block = 1
@@ -74,6 +76,8 @@ class Attachment:
                 "list of all the optimizers."
             )
         check_ownership(optimizers, parts, names)
+        self._before_first_step.update(model.modules())
+        check_not_pipelined(self._before_first_step)
 
         if fresh := [part for part in parts if part.owner not in _attached]:
             for part in fresh:
@@ -124,6 +128,9 @@ class Attachment:
         return any(self._layers.get(each) in reduced for g in groups for each in g["params"])
 
     def _measure(self, reductions: Iterable[Norms]) -> float:
+        if self._before_first_step:  # a pipeline's stages may have been made after attach
+            check_not_pipelined(self._before_first_step)
+            self._before_first_step.clear()
         self._latest = measure(reductions)
         self._unstepped.clear()
         # Where optimizers take turns, this turn's reductions must not count in another's.

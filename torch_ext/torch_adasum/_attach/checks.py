@@ -1,12 +1,13 @@
 """What `attach` refuses, rather than train wrongly."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from torch_adasum import _compat
 from torch_adasum._attach.part import Part
 
 # By the name of a class, so that nothing has to be imported.
@@ -22,10 +23,19 @@ _REFUSED = {
 }
 
 
+def _refuse(name: str) -> None:
+    raise TypeError(f"adasum: attach does not support {_REFUSED[name]}")
+
+
 def _refuse_by_name(given: object) -> None:
     for kind in type(given).mro():
         if kind.__name__ in _REFUSED:
-            raise TypeError(f"adasum: attach does not support {_REFUSED[kind.__name__]}")
+            _refuse(kind.__name__)
+
+
+def check_not_pipelined(modules: Container[nn.Module]) -> None:
+    if any(each in modules for stage in _compat.pipelined_modules() for each in stage.modules()):
+        _refuse("_PipelineStageBase")
 
 
 def check_model(model: object) -> nn.Module:

@@ -42,7 +42,7 @@ class StretchedStep:
 
         # Schedulers want a method that keeps their mark, and GradScaler reads its signature.
         functools.update_wrapper(step, plain_step)
-        step.__wrapped__ = type(optimizer).step
+        vars(step).update(__wrapped__=type(optimizer).step)
         vars(optimizer).update(step=MethodType(step, optimizer), zero_grad=zero_grad)
         optimizer.register_step_pre_hook(self._check_wrapped)
 
