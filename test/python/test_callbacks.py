@@ -82,6 +82,28 @@ def test_abort_frees_more_waiting_callbacks_than_there_are_threads(rank):
 
 
 @pytest.mark.ranks(2, timeout=10, limit=15)
+def test_abort_frees_a_collectives_callback_that_waits_behind_those_of_messages(rank):
+    group, waiting = dist.new_group(), []
+    late(rank)
+    work = grouped_all_reduce([torch.ones(1)], group=group, async_op=True)
+    if rank == 0:
+        receives = [dist.irecv(torch.ones(1), 1, group, tag) for tag in range(5)]
+        *earlier, last = (each.get_future() for each in receives)
+        waiting = [each.then(lambda _: last.wait()) for each in [*earlier, work.get_future()]]
+    release()
+    for tag in range(5):
+        if rank == 1:
+            dist.send(torch.ones(1), 0, group, tag)
+        else:
+            receives[tag].wait()
+        dist.barrier()
+    work.wait()
+    dist.barrier()
+    group.abort()
+    assert all(each.done() for each in waiting)
+
+
+@pytest.mark.ranks(2, timeout=10, limit=15)
 def test_many_callbacks_of_messages_may_wait_for_futures_of_messages(rank):
     def answer(tag, tensor):
         return lambda _: dist.isend(tensor + 1, 1, tag=tag).get_future().wait()

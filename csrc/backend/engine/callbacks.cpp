@@ -65,12 +65,16 @@ bool Callbacks::waitForEarlierJobs(Clock::duration most) {
   });
 }
 
-void Callbacks::join() {
-  std::unique_lock lock(mutex_);
-  joining_ = true;
+void Callbacks::liftThreadLimit() {
+  const std::scoped_lock lock(mutex_);
+  limited_ = false;
   if (!queue_.empty()) {
     addSpareThread();
   }
+}
+
+void Callbacks::join() {
+  std::unique_lock lock(mutex_);
   changed_.wait(lock, [&] { return queue_.empty() && running_.empty(); });
   stopping_ = true;
   std::vector<std::thread> threads = std::exchange(threads_, {});
@@ -80,7 +84,7 @@ void Callbacks::join() {
 }
 
 void Callbacks::addSpareThread() {
-  if (running_.size() == threads_.size() && (joining_ || threads_.size() < kMostCallbackThreads)) {
+  if (running_.size() == threads_.size() && (!limited_ || threads_.size() < kMostCallbackThreads)) {
     try {
       threads_.emplace_back(&Callbacks::serve, this);
     } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): jobs still run in turn

@@ -38,8 +38,9 @@ class Callbacks {
   bool waitUntilIdle(Clock::duration most);
   static bool waitForEarlierJobs(Clock::duration most);
 
-  // Finishes all jobs, on as many threads as that takes, so that closing ends any deadlock among
-  // them. Later ones run on the thread that posts them.
+  // For closing, which must end any deadlock among the jobs.
+  void liftThreadLimit();
+  // Finishes all jobs. Later ones run on the thread that posts them.
   void join();
 
  private:
@@ -56,7 +57,7 @@ class Callbacks {
   std::multimap<uint64_t, std::function<void()>> queue_;  // no job yet where only reserved
   std::list<Running> running_;                            // oldest first
   std::vector<std::thread> threads_;
-  bool joining_ = false;
+  bool limited_ = true;
   bool stopping_ = false;
 };
 
