@@ -12,6 +12,7 @@ from torch import nn
 from torch.distributed import checkpoint
 from torch.distributed.algorithms import Join
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import clip_grad_norm_
 
@@ -108,8 +109,9 @@ def test_a_discarded_gradient_counts_for_nothing(rank, size, wrapper):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("fused", [False, True])
-def test_grad_scaler_skips_an_overflow_on_all_ranks(rank, size, fused):
-    model, optimizer, attachment = prepare("ddp", Model(torch.float32), fused=fused)
+@either_wrapper
+def test_grad_scaler_skips_an_overflow_on_all_ranks(rank, size, wrapper, fused):
+    model, optimizer, attachment = prepare(wrapper, Model(torch.float32), fused=fused)
     scaler = torch.amp.GradScaler("cpu", init_scale=1024)
     for step in range(3):
         model.zero_grad()  # the optimizer does not hear of this
@@ -130,6 +132,23 @@ def test_bfloat16_parameters(size, wrapper):
     train(model, optimizer, [0], dtype=torch.bfloat16)
     simulation = Simulation(size, Model(torch.bfloat16)).train([0], torch.bfloat16)
     simulation.check(model.parameters(), tolerance=2**-8)
+    assert stretch_of(attachment) == pytest.approx(simulation.stretch)
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("reduce_dtype", [None, torch.float32], ids=str)
+def test_fsdps_mixed_precision(rank, size, reduce_dtype):
+    policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype)
+    model = fully_shard(Model(torch.float32), mesh=mesh_of(dp=size), mp_policy=policy)
+    optimizer = adamw(model.parameters())
+    attachment = attach(model, optimizer)
+    model(batch(rank, 0, torch.bfloat16)).backward()
+    optimizer.step()
+
+    simulation = Simulation(size, Model(torch.float32).bfloat16())
+    simulation.reduce(lambda model, position: model(batch(position, 0, torch.bfloat16)))
+    for each, expected in zip(model.parameters(), simulation.model.parameters(), strict=True):
+        torch.testing.assert_close(whole(each.grad), expected.grad.float(), rtol=2**-7, atol=0)
     assert stretch_of(attachment) == pytest.approx(simulation.stretch)
 
 

@@ -1,5 +1,6 @@
 """What attach refuses, and where it changes nothing."""
 
+import gc
 import warnings
 
 import pytest
@@ -105,6 +106,7 @@ def test_other_wrappers_are_refused_by_name(rank, size):
             model,
             ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam),
         ),
+        ("DeepSpeed", type("DeepSpeedEngine", (nn.Module,), {})(), plain),
         ("a DistributedOptimizer", model, DistributedOptimizer(plain)),
     ]:
         with pytest.raises(TypeError, match=f"does not support {name}"):
@@ -178,8 +180,40 @@ def test_an_optimizer_that_replaces_the_attached_one_gets_a_warning():
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "adasum")
         train(model, optimizer, range(60))
-    with pytest.warns(UserWarning, match="no attached optimizer has stepped"):
+    with pytest.warns(UserWarning, match="without a step of the attached AdamW.*no_sync"):
         train(model, adamw(model.parameters()), range(60))
+
+
+@pytest.mark.ranks(2)
+def test_so_does_replacing_one_of_several():
+    model = DistributedDataParallel(Model())
+    first, *rest = model.parameters()
+    kept = adamw(rest)
+    attach(model, [torch.optim.SGD([first]), kept])
+    gc.collect()
+    with pytest.warns(UserWarning, match="without a step of the attached SGD"):
+        train(model, kept, range(60))
+
+
+@pytest.mark.ranks(2)
+def test_a_new_wrapper_gets_a_warning_until_it_is_attached(size):
+    model, optimizer, _ = attached_ddp()
+    train(model, optimizer, range(2))
+    simulation = Simulation(size).train(range(2))
+
+    model = DistributedDataParallel(model.module)
+    with pytest.warns(UserWarning, match="no reduction by attach.*attach again"):
+        train(model, optimizer, range(2, 8))
+    simulation.tuned_for = size
+    simulation.train(range(2, 8)).check(model.parameters())
+
+    model = DistributedDataParallel(model.module)
+    attachment = attach(model, optimizer)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "adasum")
+        train(model, optimizer, range(8, 14))
+    simulation.tuned_for = 1
+    simulation.train(range(8, 14)).check(model.parameters(), attachment)
 
 
 @pytest.mark.ranks(2)

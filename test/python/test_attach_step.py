@@ -125,15 +125,28 @@ def test_sharded_parameters_take_the_same_steps(size, name):
 @pytest.mark.ranks(2)
 def test_one_stretch_serves_several_optimizers_and_groups(rank, size):
     model = DistributedDataParallel(Model())
-    first, second, *rest = model.parameters()
-    optimizers = [adamw([{"params": [first]}, {"params": [second]}]), adamw(rest)]
+
+    def groups(model, stretch=1):
+        return [
+            {"params": [each], "lr": stretch * RATE / n, "betas": ((1 - 0.1 * n) ** stretch, 0.99)}
+            for n, each in enumerate(model.parameters(), 1)
+        ]
+
+    optimizers = [adamw(groups(model)[:2]), adamw(groups(model)[2:])]
     attachment = attach(model, optimizers)
+    simulation = Simulation(size)
+    plain = adamw(groups(simulation.model))
     for step in range(3):
         model(batch(rank, step)).backward()
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
-    Simulation(size).train(range(3)).check(model.parameters(), attachment)
+        simulation.reduce(lambda model, position, step=step: model(batch(position, step)))
+        stretched = groups(simulation.model, simulation.stretch)
+        for group, settings in zip(plain.param_groups, stretched, strict=True):
+            group.update(settings)
+        plain.step()
+    simulation.check(model.parameters(), attachment)
 
 
 @pytest.mark.ranks(2)
@@ -169,6 +182,23 @@ SCHEDULERS = {
     "OneCycle": lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.02, total_steps=6),
     "Exponential": lambda optimizer: lr_scheduler.ExponentialLR(optimizer, 0.5),
     "Cosine": lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 5),
+    "Restarts": lambda optimizer: lr_scheduler.CosineAnnealingWarmRestarts(optimizer, 2),
+    "Cyclic": lambda optimizer: lr_scheduler.CyclicLR(optimizer, 0.001, 0.02, 2),
+    "Constant": lambda optimizer: lr_scheduler.ConstantLR(optimizer, total_iters=2),
+    "Linear": lr_scheduler.LinearLR,
+    "Polynomial": lr_scheduler.PolynomialLR,
+    "Step": lambda optimizer: lr_scheduler.StepLR(optimizer, 2),
+    "MultiStep": lambda optimizer: lr_scheduler.MultiStepLR(optimizer, [1, 3]),
+    "Lambda": lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: step + 1),
+    "Multiplicative": lambda optimizer: lr_scheduler.MultiplicativeLR(optimizer, lambda _: 0.7),
+    "Plateau": lambda optimizer: lr_scheduler.ReduceLROnPlateau(optimizer, patience=0),
+    "SWA": lambda optimizer: optim.swa_utils.SWALR(optimizer, 0.001, 3),
+    "Chained": lambda optimizer: lr_scheduler.ChainedScheduler(
+        [SCHEDULERS[name](optimizer) for name in ("Linear", "Step")]
+    ),
+    "Sequential": lambda optimizer: lr_scheduler.SequentialLR(
+        optimizer, [SCHEDULERS[name](optimizer) for name in ("Linear", "Cosine")], [2]
+    ),
 }
 
 
@@ -181,7 +211,7 @@ def test_schedulers_see_and_set_the_users_settings(size, name, made_first):
     scheduler = SCHEDULERS[name](optimizer) if made_first else None
     attach(model, optimizer)
     scheduler, plain_scheduler = scheduler or SCHEDULERS[name](optimizer), SCHEDULERS[name](plain)
-    simulation = Simulation(size)
+    simulation, loss = Simulation(size), [1.0] if name == "Plateau" else []
     for step in range(4):
         train(model, optimizer, [step])
         simulation.reduce(lambda model, position, step=step: model(batch(position, step)))
@@ -189,10 +219,39 @@ def test_schedulers_see_and_set_the_users_settings(size, name, made_first):
         plain.step()
         with warnings.catch_warnings():
             warnings.simplefilter("error")
-            scheduler.step()
-        plain_scheduler.step()
+            scheduler.step(*loss)
+        plain_scheduler.step(*loss)
         assert optimizer.state_dict()["param_groups"] == plain.state_dict()["param_groups"]
     simulation.check(model.parameters())
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("when", ["pre", "post"])
+@pytest.mark.parametrize("subclass", [False, True])
+def test_step_hooks_see_and_set_the_users_settings(rank, when, subclass):
+    class Nested(optim.SGD):
+        def step(self):
+            return super().step()  # which runs the hooks again
+
+    optim.SGD(Linear().parameters())
+    model, optimizer, _ = attached_ddp(Linear(), Nested if subclass else optim.SGD)
+    group, seen = optimizer.param_groups[0], []
+
+    def hook(*_):
+        seen.append(group["lr"])
+        if not subclass:
+            group["lr"] *= 2
+
+    getattr(optimizer, f"register_step_{when}_hook")(hook)
+    for step in range(3):
+        rate = 0.001 if subclass else 0.001 * 2**step
+        model(part_of_gradient(rank, orthogonal=True)).backward()
+        change = change_from_ones(model.module.weight, optimizer)
+        optimizer.zero_grad()
+        assert seen[-1 if when == "post" else 0] == rate
+        seen.clear()
+        used = 2 * rate if when == "pre" and not subclass else rate
+        torch.testing.assert_close(change, -used * math.sqrt(2) * GRADIENT)
 
 
 @pytest.mark.ranks(2)
@@ -201,7 +260,7 @@ def test_a_step_that_raises_leaves_the_settings(rank, name):
     model, optimizer, _ = attached_ddp(make=OPTIMIZERS[name])
     train(model, optimizer, range(2))
     groups, before = optimizer.param_groups, copy.deepcopy(optimizer.state_dict())
-    optimizer.register_step_pre_hook(lambda *_: 1 / 0)
+    optimizer._init_group = lambda *_, **__: 1 / 0
     with pytest.raises(ZeroDivisionError):
         train(model, optimizer, [2])
     assert optimizer.param_groups is groups
@@ -267,6 +326,41 @@ def test_optimizers_that_take_turns_each_have_their_own_stretch(rank):
         optimizers[turn].step()
         optimizers[turn].zero_grad()
         assert stretch_of(attachment) == pytest.approx(math.sqrt(1 + turn))
+
+
+class Heads(nn.ModuleList):
+    def forward(self, turn, gradient):
+        return self[turn](gradient)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("zero_first", [False, True])
+def test_turns_under_one_ddp_leave_the_idle_parameters_out(rank, zero_first):
+    model = DistributedDataParallel(Heads([Linear(), Linear()]), find_unused_parameters=True)
+    optimizers = [adamw(each.parameters()) for each in model.module]
+    attachment = attach(model, optimizers)
+    for turn in (0, 1, 0, 1):
+        if zero_first:  # so the idle one keeps its last gradient
+            optimizers[turn].zero_grad()
+        model(turn, part_of_gradient(rank, orthogonal=turn == 1)).backward()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "adasum")
+            optimizers[turn].step()
+        if not zero_first:
+            optimizers[turn].zero_grad()
+        assert stretch_of(attachment) == pytest.approx(math.sqrt(1 + turn))
+
+
+@pytest.mark.ranks(2)
+def test_an_optimizer_whose_gradients_are_zero_shares_the_stretch(rank):
+    model = DistributedDataParallel(Heads([Linear(), Linear()]), find_unused_parameters=True)
+    first, second = (optim.SGD(each.parameters(), 0.01, weight_decay=1) for each in model.module)
+    attach(model, [first, second])
+    idle = model.module[1].weight
+    idle.grad = torch.zeros_like(idle)
+    model(0, part_of_gradient(rank, orthogonal=True)).backward()
+    first.step()
+    assert change_from_ones(idle, second)[0, 0].item() == pytest.approx(-0.01 * math.sqrt(2))
 
 
 @pytest.mark.ranks(2)

@@ -27,3 +27,9 @@ def test_the_example_learns(tmp_path, name, insight):
     if insight:
         # A framework that had dropped the hook would learn too, but have nothing to report.
         assert number_after(insight) > 0
+
+
+def test_the_demo_of_attach_beats_the_untuned_mean(tmp_path):
+    output = torchrun(tmp_path, 4, EXAMPLES / "adamw.py").stdout
+    attached, mean = map(float, re.findall(r", untuned +(\S+)", output))
+    assert attached < mean < 0.3  # they start near 2.3

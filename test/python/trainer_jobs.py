@@ -1,6 +1,7 @@
 """Run under torchrun on 2 ranks: each trainer with attach, against the definition."""
 
 import os
+import pickle
 import sys
 import warnings
 
@@ -141,6 +142,10 @@ def lightning_trainer():
 def with_lightning():
     trainer, model, data = lightning_trainer(), ForLightning(), DataLoader(range(8))
     attachment = attach(trainer)
+    # As ddp_spawn does.
+    attachment, trainer.callbacks[-1] = pickle.loads(
+        pickle.dumps((attachment, trainer.callbacks[-1]))
+    )
     trainer.fit(model, data)
     simulation = simulate(Simulation(2), range(2), accumulate=2)
     simulation.check(model.parameters(), attachment)

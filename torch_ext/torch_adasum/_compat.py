@@ -51,6 +51,11 @@ def handles_loss_scale(optimizer: Optimizer) -> bool:
     return bool(getattr(optimizer, HANDLES_LOSS_SCALE, False))
 
 
+def make_step_hooks_innermost(optimizer: Any, pre: Any, post: Any) -> None:
+    optimizer._optimizer_step_pre_hooks.move_to_end(pre.id)
+    optimizer._optimizer_step_post_hooks.move_to_end(post.id, last=False)
+
+
 def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 

@@ -2,7 +2,6 @@
 
 import warnings
 import weakref
-from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -22,14 +21,13 @@ from torch_adasum._attach.checks import (
 from torch_adasum._attach.mesh import connect
 from torch_adasum._attach.model import find_parts, names_of
 from torch_adasum._attach.momentum import knows_momentum
-from torch_adasum._attach.step import StretchedStep
+from torch_adasum._attach.pending import Pending
+from torch_adasum._attach.step import stretch_steps
 from torch_adasum._attach.stretch import Layer, Measurement, Norms, measure
 from torch_adasum._reduction.compression import check_compression
 
 # Each optimizer, DDP module and group of FSDP's parameters that has been attached.
 _attached: "weakref.WeakKeyDictionary[Any, Attachment]" = weakref.WeakKeyDictionary()
-
-_MOST_UNSTEPPED = 50
 
 
 class Attachment:
@@ -38,14 +36,16 @@ class Attachment:
     def __init__(self, tuned_for: int, compression: torch.dtype | None) -> None:
         self._tuned_for = tuned_for
         self._compression = compression
-        self._steps: weakref.WeakSet[StretchedStep] = weakref.WeakSet()
+        self._pending: list[Pending] = []  # for each optimizer
         self._layers = WeakTensorKeyDictionary()  # by parameter
         self._before_first_step: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
-        self._unstepped: Counter[Layer] = Counter()
-        self._stretches = False
         self._block = 1
         self._latest = Measurement()
         self._warned_of_repeats = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Lightning's ddp_spawn copies the trainer to its ranks, before anything is bound."""
+        return Attachment, (self._tuned_for, self._compression)
 
     def stats(self) -> dict[str, float]:
         """Figures of the latest reduced step, the same on all ranks. It does not communicate.
@@ -69,11 +69,10 @@ class Attachment:
             return
         model, optimizers = check_model(model), [plain_optimizer(each) for each in given]
         parts, names = find_parts(model), names_of(model)
-        owners = [*optimizers, *(part.owner for part in parts)]
-        if any(_attached.get(each, self) is not self for each in owners):
+        if any(_attached.get(part.owner, self) is not self for part in parts):
             raise RuntimeError(
-                "adasum: this model or optimizer is already attached. Call attach once, with a "
-                "list of all the optimizers."
+                "adasum: this model is already attached. Call attach once, with a list of all the "
+                "optimizers."
             )
         check_ownership(optimizers, parts, names)
         self._before_first_step.update(model.modules())
@@ -93,50 +92,45 @@ class Attachment:
                     part.install(channel, layers)
                 _attached[part.owner] = self
 
-        self._stretches = self._block < len(parts[0].column)
-        if self._stretches:
+        self._pending = []
+        if self._block < len(parts[0].column):
             warn_of_unowned(optimizers, parts, names)
-        for wrapper, optimizer in zip(given, optimizers, strict=True):
-            if optimizer not in _attached and self._stretches:
+            for wrapper, optimizer in zip(given, optimizers, strict=True):
                 self._stretch_steps_of(optimizer)
                 trainers.refresh_wrapper(wrapper)
-            _attached[optimizer] = self
+        _attached.update(dict.fromkeys(optimizers, self))
 
     def _stretch_steps_of(self, optimizer: Optimizer) -> None:
-        if not knows_momentum(optimizer):
+        kind = type(optimizer).__name__
+        if not knows_momentum(optimizer) and optimizer not in _attached:
             warnings.warn(
-                f"adasum: attach does not know {type(optimizer).__name__}'s momentum, so it "
-                "stretches only the learning rate",
+                f"adasum: attach does not know {kind}'s momentum, so it stretches only the "
+                "learning rate",
                 stacklevel=4,
             )
-        self._steps.add(StretchedStep(optimizer, self._measure))
+        self._pending.append(Pending(kind, self._layers_of(optimizer)))
+        stretch_steps(optimizer, self._pending[-1], self._measure)
+
+    def _layers_of(self, optimizer: Optimizer) -> set[Layer]:
+        owned = (each for group in optimizer.param_groups for each in group["params"])
+        return {self._layers[each] for each in owned if each in self._layers}
 
     def _record(self, norms: Norms) -> None:
-        self._unstepped[norms.layers[0]] += 1
-        if self._stretches and self._unstepped[norms.layers[0]] == _MOST_UNSTEPPED:
-            warnings.warn(
-                f"adasum: gradients were reduced {_MOST_UNSTEPPED} times, and no attached "
-                "optimizer has stepped. Any other is not stretched, so give attach all of them.",
-                stacklevel=1,
-            )
-        for step in self._steps:
-            step.reductions.append(norms)
+        for pending in self._pending:
+            pending.add(norms)
 
-    def _has_part_in(self, step: StretchedStep) -> bool:
-        reduced = {layer for norms in step.reductions for layer in norms.layers}
-        groups = step.optimizer.param_groups
-        return any(self._layers.get(each) in reduced for g in groups for each in g["params"])
-
-    def _measure(self, reductions: Iterable[Norms]) -> float:
+    def _measure(self, optimizer: Optimizer, pending: Pending) -> float:
+        if not (reductions := pending.take()):
+            return 1.0
         if self._before_first_step:  # a pipeline's stages may have been made after attach
             check_not_pipelined(self._before_first_step)
             self._before_first_step.clear()
-        self._latest = measure(reductions)
-        self._unstepped.clear()
-        # Where optimizers take turns, this turn's reductions must not count in another's.
-        for other in self._steps:
-            if other.reductions is not reductions and not self._has_part_in(other):
-                other.reductions.clear()
+        if others := [each for each in self._pending if each is not pending]:
+            pending.layers = self._layers_of(optimizer)  # it may have got another group
+        theirs = {layer for other in others for layer in other.layers - pending.layers}
+        self._latest = measure(reductions, theirs)
+        for other in others:
+            other.see_step_of_another()
         if self._latest.passes > 1 and not self._warned_of_repeats:
             self._warned_of_repeats = True
             warnings.warn(

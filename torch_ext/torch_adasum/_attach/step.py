@@ -2,8 +2,7 @@
 
 import contextlib
 import functools
-from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
@@ -11,76 +10,96 @@ from torch.optim import Optimizer
 
 from torch_adasum import _compat
 from torch_adasum._attach.momentum import stretch_settings
-from torch_adasum._attach.stretch import Norms
+from torch_adasum._attach.pending import Pending
 
-# Bounds the memory of an optimizer that is never stepped.
-_MOST_REDUCTIONS = 1 << 14
+# Takes what is pending, and gives the stretch.
+Measure = Callable[[Optimizer, Pending], float]
+
+_ATTRIBUTE = "adasum_step"
 
 
-class StretchedStep:
-    """Wraps the methods of one optimizer. Torch's hooks would not run after a step that raises."""
+def stretch_steps(optimizer: Optimizer, pending: Pending, measure: Measure) -> None:
+    """May be called again, when the optimizer's model has a new wrapper."""
+    if _ATTRIBUTE not in vars(optimizer):
+        vars(optimizer)[_ATTRIBUTE] = _StretchedStep(optimizer, pending, measure)
+    step = vars(optimizer)[_ATTRIBUTE]
+    step.pending, step.measure = pending, measure
 
-    def __init__(self, optimizer: Optimizer, measure: Callable[[Iterable[Norms]], float]) -> None:
-        self.optimizer = optimizer
-        self.reductions: deque[Norms] = deque(maxlen=_MOST_REDUCTIONS)
-        self._measure = measure
-        self._stepping = False
+
+class _StretchedStep:
+    """The settings change inside all other step hooks, which may read or set the user's own.
+
+    Torch's hooks alone would not do, since none runs after a closure, or after a step that raises.
+    """
+
+    def __init__(self, optimizer: Optimizer, pending: Pending, measure: Measure) -> None:
+        self.pending, self.measure = pending, measure
+        self._optimizer = optimizer
+        self._restore = contextlib.ExitStack()
+        self._stepping = self._has_closure = False
+        self._depth = 0  # a subclass's step() may run the hooks again, through its parent's
+        self._stretch: float | None = None
+        self._hooks = (
+            optimizer.register_step_pre_hook(self._enter),
+            optimizer.register_step_post_hook(self._leave),
+        )
         plain_step, plain_zero_grad = optimizer.step, optimizer.zero_grad
 
         @_compat.disable_compiler  # the settings change on every step
-        def step(optimizer: Optimizer, *arguments: Any, **keywords: Any) -> Any:
-            self._stepping = True
-            try:
-                return self._step(optimizer, plain_step, list(arguments), keywords)
-            finally:
-                self._stepping = False
+        def step(_: Optimizer, *arguments: Any, **keywords: Any) -> Any:
+            return self._step(plain_step, list(arguments), keywords)
 
         @functools.wraps(plain_zero_grad)
         def zero_grad(*arguments: Any, **keywords: Any) -> None:
-            self.reductions.clear()
+            self.pending.reductions.clear()
             plain_zero_grad(*arguments, **keywords)
 
         # Schedulers want a method that keeps their mark, and GradScaler reads its signature.
         functools.update_wrapper(step, plain_step)
         vars(step).update(__wrapped__=type(optimizer).step)
         vars(optimizer).update(step=MethodType(step, optimizer), zero_grad=zero_grad)
-        optimizer.register_step_pre_hook(self._check_wrapped)
 
-    def _check_wrapped(self, *_: Any) -> None:
-        if self.reductions and not self._stepping:
+    def _step(
+        self, plain_step: Callable[..., Any], arguments: list[Any], keywords: dict[str, Any]
+    ) -> Any:
+        self._has_closure = True
+        if arguments and callable(arguments[0]):
+            arguments[0] = functools.partial(self._run_closure, arguments[0])
+        elif keywords.get("closure") is not None:
+            keywords["closure"] = functools.partial(self._run_closure, keywords["closure"])
+        else:
+            self._has_closure = False
+        _compat.make_step_hooks_innermost(self._optimizer, *self._hooks)
+        self._stepping, self._depth, self._stretch = True, 0, None
+        try:
+            return plain_step(*arguments, **keywords)
+        finally:
+            self._stepping = False
+            self._restore.close()
+
+    def _enter(self, *_: Any) -> None:
+        if self.pending.reductions and not self._stepping:
             raise RuntimeError(
                 "adasum: this step() was taken from the optimizer before attach, so it cannot be "
                 "stretched. Call attach before whatever keeps or wraps optimizer.step."
             )
+        self._depth += 1
+        if self._stepping and self._depth == 1 and not self._has_closure:
+            self._begin()
 
-    def _step(
-        self,
-        optimizer: Optimizer,
-        plain_step: Callable[..., Any],
-        arguments: list[Any],
-        keywords: dict[str, Any],
-    ) -> Any:
-        stretch = 1.0
-        with contextlib.ExitStack() as restore:
+    def _leave(self, *_: Any) -> None:
+        self._depth -= 1
+        if self._depth == 0:
+            self._restore.close()
 
-            def begin() -> None:
-                nonlocal stretch
-                if self.reductions:
-                    stretch = self._measure(self.reductions)
-                    self.reductions.clear()
-                if stretch != 1:
-                    stretch_settings(optimizer, stretch, restore)
+    def _run_closure(self, closure: Callable[[], Any]) -> Any:
+        self._restore.close()  # an optimizer may call it again
+        loss = closure()
+        self._begin()
+        return loss
 
-            def then_begin(closure: Callable[[], Any]) -> Any:
-                restore.close()  # an optimizer may call it again
-                loss = closure()
-                begin()
-                return loss
-
-            if arguments and callable(arguments[0]):
-                arguments[0] = functools.partial(then_begin, arguments[0])
-            elif keywords.get("closure") is not None:
-                keywords["closure"] = functools.partial(then_begin, keywords["closure"])
-            else:
-                begin()
-            return plain_step(*arguments, **keywords)
+    def _begin(self) -> None:
+        if self._stretch is None or self.pending.reductions:
+            self._stretch = self.measure(self._optimizer, self.pending)
+        if self._stretch != 1:
+            stretch_settings(self._optimizer, self._stretch, self._restore)

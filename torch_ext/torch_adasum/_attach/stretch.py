@@ -8,7 +8,7 @@ all ranks, so that unlike processors get the same bits.
 import math
 import statistics
 from collections import ChainMap, Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -50,6 +50,10 @@ class Row(NamedTuple):
     def squared_length(self) -> float:
         return max(1.0, self.of_result / self.of_inputs * self.inputs)
 
+    def may_be_idle(self) -> bool:
+        """For a parameter that no rank has used, DDP gives zeros, or the last reduced gradient."""
+        return math.isclose(self.of_result * self.inputs, self.of_inputs, rel_tol=1e-12)
+
 
 @dataclass
 class Norms:
@@ -59,6 +63,13 @@ class Norms:
     table: torch.Tensor
     backend: C.Backend
     rows: list[Row] | None = None
+
+    def used(self) -> Sequence[Layer]:
+        """All of them, until the rows are read."""
+        if self.rows is None:
+            return self.layers
+        rows = zip(self.layers, self.rows, strict=True)
+        return [layer for layer, row in rows if not row.may_be_idle()]
 
 
 Pass = dict[Layer, Row]
@@ -78,8 +89,9 @@ class Measurement:
         }
 
 
-def measure(reductions: Iterable[Norms]) -> Measurement:
-    passes = _backward_passes(list(reductions))
+def measure(reductions: list[Norms], others: Container[Layer]) -> Measurement:
+    """`others` are the layers of the other optimizers, which may be waiting for their turn."""
+    passes = _backward_passes(reductions)
     # A GradScaler skips the step after an overflow, so what came up to it belongs to no step.
     overflows = [
         i for i, each in enumerate(passes[:-1]) if not all(map(Row.is_finite, each.values()))
@@ -88,7 +100,8 @@ def measure(reductions: Iterable[Norms]) -> Measurement:
     lengths: dict[Layer, list[float]] = {}
     for each in passes:
         for layer, length in _lengths_of(each).items():
-            lengths.setdefault(layer, []).append(length)
+            if layer not in others or not each[layer].may_be_idle():
+                lengths.setdefault(layer, []).append(length)
     stretch = statistics.fmean(map(statistics.fmean, lengths.values())) if lengths else 1.0
     return Measurement(stretch, len(passes), dict(ChainMap(*reversed(passes))))
 
