@@ -48,3 +48,14 @@ def test_one_wrong_element_among_millions_is_noticed():
     result[-1] *= 1.25
     with pytest.raises(AssertionError, match=r"1 of 1000000 elements are wrong, first \[999999\]"):
         reference.assert_adasum(result, inputs)
+
+
+def skip():
+    pytest.skip("on purpose")
+
+
+@pytest.mark.transports("shared")
+def test_a_test_that_skips_itself_leaves_a_usable_pool(workers):
+    with pytest.raises(pytest.skip.Exception):
+        workers.run(2, skip)
+    assert_works(workers)

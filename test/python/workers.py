@@ -35,9 +35,7 @@ TRANSPORTS = {
 def serve(connection):
     while (job := connection.recv()) is not None:
         try:
-            connection.send(("ok", run_job(**job)))
-        except pytest.skip.Exception as skip:
-            connection.send(("skip", str(skip)))
+            connection.send(run_job(**job))
         except BaseException as error:
             inside_test = error.__traceback__.tb_next.tb_next
             lines = traceback.format_exception(type(error), error, inside_test)
@@ -69,14 +67,17 @@ def run_job(module, name, arguments, rank, size, path, backend, timeout, options
     store.set(f"connected {rank}", "")
     store.wait([f"connected {peer}" for peer in range(size)])
     del store
-    result = getattr(importlib.import_module(module), name)(**arguments)
+    try:
+        outcome = "ok", getattr(importlib.import_module(module), name)(**arguments)
+    except pytest.skip.Exception as skip:
+        outcome = "skip", str(skip)
     if dist.is_initialized():
         dist.destroy_process_group()
     forget_meshes()
     os.environ.clear()
     os.environ.update(environment)
     sys.excepthook = excepthook  # torch wraps it once more for every group
-    return result
+    return outcome
 
 
 class Workers:
