@@ -13,7 +13,7 @@ from torch.nn import functional
 from benchmarks.convergence import HELD_OUT, Split, lenet5, read_split
 
 CONTEXT, WIDTH, HEADS = 32, 48, 4
-ENCODER, TOKENS = "sentence-transformers/all-MiniLM-L6-v2", 16
+ENCODER, TOKENS = "sentence-transformers/all-MiniLM-L6-v2", 10
 
 
 @dataclass
