@@ -45,9 +45,10 @@ std::string causeOf(const Failure& failure) {
   switch (failure.kind) {
     case Kind::PeerLost:
       return listRanks(failure.ranks) + " has died or disconnected";
-    case Kind::TimedOut:
+    case Kind::TimedOut:  // torch's own checks of a backend look for " timeout "
       return "timed out after " + std::to_string(failure.timeout.count()) + " ms" +
-             (failure.ranks.empty() ? "" : " waiting for " + listRanks(failure.ranks));
+             (failure.ranks.empty() ? "" : " waiting for " + listRanks(failure.ranks)) +
+             "; raise the timeout if that is too short";
     case Kind::Disconnected:
       return "this rank has disconnected";
     case Kind::Disagreement:

@@ -88,8 +88,9 @@ TEST_CASE("a wait in shared memory ends when the peer leaves or time is up") {
       }
     }
   });
-  REQUIRE(errors == std::vector<std::string>{"timed out after 20 ms waiting for rank 1",
-                                             "rank 1 has died or disconnected"});
+  REQUIRE(errors.size() == 2);
+  CHECK(errors[0].starts_with("timed out after 20 ms waiting for rank 1;"));
+  CHECK(errors[1] == "rank 1 has died or disconnected");
 }
 
 }  // namespace adasum::test

@@ -266,3 +266,12 @@ def test_the_caller_may_drop_the_work_and_its_tensors(rank, name):
         work.wait()
         assert torch.equal(tensor, torch.tensor(expected).float().repeat(200_000))
     assert everyones(rank) == [0, 1]
+
+
+@pytest.mark.ranks(2)
+def test_a_barriers_timeout_is_recognised_as_on_gloo(rank):
+    if rank == 0:
+        with pytest.raises(dist.DistBackendError, match=" (Timed out|timeout) "):
+            barrier_within(0.2)
+        release()
+    store().wait(["go"])
