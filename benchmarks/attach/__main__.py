@@ -6,32 +6,17 @@ Each finished run is appended to a file in --results, and a second start does on
 """
 
 import argparse
-import json
+from functools import partial
 from pathlib import Path
 
 import torch
 from matplotlib.figure import Figure
 
-from benchmarks.attach.methods import Score, Tuner
+from benchmarks.attach.methods import Tuner
 from benchmarks.attach.report import report
-from benchmarks.attach.tasks import TASKS, Task
-from benchmarks.attach.training import Losses, Run, perform
-
-
-def remembering(task: Task, path: Path) -> Score:
-    path.touch()
-    rows = map(json.loads, path.read_text().splitlines())
-    done = {Run(**row["run"]): Losses(**row["losses"]) for row in rows}
-
-    def score(run: Run) -> Losses:
-        if run not in done:
-            done[run] = perform(task, run)
-            with path.open("a") as file:
-                print(json.dumps({"run": run._asdict(), "losses": done[run]._asdict()}), file=file)
-            print(task.title, run, done[run], flush=True)
-        return done[run]
-
-    return score
+from benchmarks.attach.tasks import TASKS
+from benchmarks.attach.training import Run, perform
+from benchmarks.sweep import remembering
 
 
 def main() -> None:
@@ -50,7 +35,8 @@ def main() -> None:
     figure = Figure(figsize=(5 * len(arguments.tasks), 4), layout="constrained")
     for number, name in enumerate(arguments.tasks, 1):
         task = TASKS[name]()
-        tuner = Tuner(remembering(task, arguments.results / f"{name}.jsonl"), arguments.seeds)
+        score = remembering(arguments.results / f"{name}.jsonl", Run, partial(perform, task))
+        tuner = Tuner(score, arguments.seeds)
         report(task, tuner, arguments.ranks, figure.add_subplot(1, len(arguments.tasks), number))
     figure.axes[0].legend(loc="upper left", fontsize="small")
     figure.suptitle(f"AdamW on the same samples: mean and range of {arguments.seeds} seeds")

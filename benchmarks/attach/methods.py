@@ -1,11 +1,9 @@
 """The settings that each method gets. All tuning looks at the validation loss alone."""
 
 import math
-from collections.abc import Callable, Iterable
 
-from benchmarks.attach.training import Losses, Run
-
-Score = Callable[[Run], Losses]
+from benchmarks.attach.training import Run
+from benchmarks.sweep import Score, Search
 
 MOMENTA = [0.95, 0.9, 0.8, 0.7, 0.5, 0.3, 0.0]
 UNTUNED, ATTACH = "Mean, untuned", "attach, untuned"
@@ -20,24 +18,10 @@ def _rates_and_momenta_around(run: Run) -> list[Run]:
     return _rates_around(run) + [run._replace(momentum=m) for m in MOMENTA[max(at - 1, 0) : at + 3]]
 
 
-class Tuner:
+class Tuner(Search):
     def __init__(self, score: Score, seeds: int) -> None:
-        self.score, self.seeds = score, range(seeds)
+        super().__init__(score, seeds)
         self.one_rank = self.climb(Run(1, 0), _rates_around)
-
-    def best(self, runs: Iterable[Run]) -> Run:
-        return min(
-            runs,
-            key=lambda run: sum(self.score(run._replace(seed=s)).validation for s in self.seeds),
-        )
-
-    def climb(self, start: Run, around: Callable[[Run], list[Run]]) -> Run:
-        """Climbs on the first seed. That may be lucky, so all seeds choose among the best."""
-        tried, at = {start: self.score(start).validation}, None
-        while (top := min(tried, key=tried.__getitem__)) != at:
-            at = top
-            tried.update((run, self.score(run).validation) for run in around(at))
-        return self.best([start, *sorted(tried, key=tried.__getitem__)[:2]])
 
     def methods(self, ranks: int) -> dict[str, Run]:
         untuned = self.one_rank._replace(ranks=ranks)
@@ -56,6 +40,3 @@ class Tuner:
             "Mean, tuned rate and momentum": self.climb(rate, _rates_and_momenta_around),
             ATTACH: untuned._replace(attach=True),
         }
-
-    def test_losses(self, run: Run) -> list[float]:
-        return [self.score(run._replace(seed=seed)).test for seed in self.seeds]

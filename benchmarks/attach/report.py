@@ -5,10 +5,7 @@ from typing import Any
 
 from benchmarks.attach.methods import ATTACH, UNTUNED, Tuner
 from benchmarks.attach.tasks import Task
-
-
-def _cell(losses: list[float]) -> str:
-    return f"{mean(losses):.3f} ± {(max(losses) - min(losses)) / 2:.3f}"
+from benchmarks.sweep import cell
 
 
 def report(task: Task, tuner: Tuner, ranks: list[int], axes: Any) -> None:
@@ -16,12 +13,10 @@ def report(task: Task, tuner: Tuner, ranks: list[int], axes: Any) -> None:
     losses = {name: [tuner.test_losses(each[name]) for each in runs] for name in runs[0]}
     alone = tuner.test_losses(tuner.one_rank)
 
-    print(
-        f"\nOne rank: {_cell(alone)}, at a rate of {task.rate * 2**tuner.one_rank.exponent:.2g}\n"
-    )
+    print(f"\nOne rank: {cell(alone)}, at a rate of {task.rate * 2**tuner.one_rank.exponent:.2g}\n")
     print(f"| {task.title}, ranks | {' | '.join(map(str, ranks))} |\n{'|---' * (1 + len(ranks))}|")
     for name, row in losses.items():
-        print(f"| {name} | {' | '.join(map(_cell, row))} |")
+        print(f"| {name} | {' | '.join(map(cell, row))} |")
     shares = [
         (mean(untuned) - mean(ours)) / (mean(untuned) - mean(alone))
         for untuned, ours in zip(losses[UNTUNED], losses[ATTACH], strict=True)

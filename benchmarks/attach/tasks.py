@@ -1,5 +1,6 @@
 """The models and data. Every method sees the same samples in the same order."""
 
+import math
 import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +11,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from benchmarks.convergence import HELD_OUT, Split, lenet5, read_split
+from benchmarks.convergence import HELD_OUT, WARM_UP, Split, lenet5, read_split
+from benchmarks.sweep import Losses
 
 CONTEXT, WIDTH, HEADS = 32, 48, 4
 ENCODER, TOKENS = "sentence-transformers/all-MiniLM-L6-v2", 10
@@ -31,6 +33,22 @@ class Task:
 
 def loss_of(model: nn.Module, inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     return functional.cross_entropy(model(inputs).flatten(0, -2), targets.flatten())
+
+
+@torch.no_grad()
+def evaluate(task: Task, model: nn.Module) -> Losses:
+    def mean_loss(split: Split) -> float:
+        parts = zip(*(each.split(250) for each in split), strict=True)
+        loss = sum(loss_of(model, *part).item() * len(part[0]) for part in parts) / len(split[0])
+        return loss if math.isfinite(loss) else math.inf
+
+    return Losses(mean_loss(task.validation), mean_loss(task.test))
+
+
+def share_of_peak(step: int, steps: int) -> float:
+    """The rate's schedule: a linear warm-up, then linear decay."""
+    peak = math.ceil(WARM_UP * steps)
+    return min((step + 1) / peak, (steps - step) / (steps - peak))
 
 
 def verses() -> list[tuple[str, str]]:

@@ -1,8 +1,6 @@
 """One run. `attach` runs on real ranks; the means are simulated in one process."""
 
-import math
-import tempfile
-from pathlib import Path
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -13,8 +11,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import torch_adasum as adasum
-from benchmarks.attach.tasks import Task, loss_of
-from benchmarks.convergence import WARM_UP, Split
+from benchmarks.attach.tasks import Task, evaluate, loss_of, share_of_peak
+from benchmarks.sweep import Losses, on_ranks
 
 MOMENTUM = 0.9
 
@@ -26,11 +24,6 @@ class Run(NamedTuple):
     gain_power: float = 0  # AdaScale's gain to this power multiplies the rate
     attach: bool = False
     seed: int = 0
-
-
-class Losses(NamedTuple):
-    validation: float
-    test: float
 
 
 class AdaScale:
@@ -70,13 +63,8 @@ def train(task: Task, run: Run) -> nn.Module:
         adasum.attach(wrapped, optimizer)
         order = order[:, dist.get_rank()]
 
-    peak = math.ceil(WARM_UP * len(order))
     for step, samples in enumerate(order):
-        rate = (
-            task.rate
-            * 2**run.exponent
-            * min((step + 1) / peak, (len(order) - step) / (len(order) - peak))
-        )
+        rate = task.rate * 2**run.exponent * share_of_peak(step, len(order))
         optimizer.zero_grad()
         if run.gain_power:
             losses = [loss_of(model, inputs[each], targets[each]) for each in samples]
@@ -90,28 +78,7 @@ def train(task: Task, run: Run) -> nn.Module:
     return model
 
 
-@torch.no_grad()
-def evaluate(task: Task, model: nn.Module) -> Losses:
-    def mean_loss(split: Split) -> float:
-        parts = zip(*(each.split(250) for each in split), strict=True)
-        loss = sum(loss_of(model, *part).item() * len(part[0]) for part in parts) / len(split[0])
-        return loss if math.isfinite(loss) else math.inf
-
-    return Losses(mean_loss(task.validation), mean_loss(task.test))
-
-
-def _rank(rank: int, task: Task, run: Run, folder: Path) -> None:
-    dist.init_process_group("adasum", f"file://{folder}/store", rank=rank, world_size=run.ranks)
-    model = train(task, run)
-    dist.destroy_process_group()
-    if rank == 0:
-        torch.save(tuple(evaluate(task, model)), folder / "losses")
-
-
 def perform(task: Task, run: Run) -> Losses:
-    if not run.attach:
-        return evaluate(task, train(task, run))
-    with tempfile.TemporaryDirectory() as folder:
-        job = (task, run, Path(folder))
-        torch.multiprocessing.start_processes(_rank, job, run.ranks, start_method="fork")
-        return Losses(*torch.load(Path(folder, "losses")))
+    if run.attach:
+        return on_ranks(run.ranks, partial(train, task, run), partial(evaluate, task))
+    return evaluate(task, train(task, run))

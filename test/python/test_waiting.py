@@ -271,7 +271,7 @@ def test_the_caller_may_drop_the_work_and_its_tensors(rank, name):
 @pytest.mark.ranks(2)
 def test_a_barriers_timeout_is_recognised_as_on_gloo(rank):
     if rank == 0:
-        with pytest.raises(dist.DistBackendError, match=" (Timed out|timeout) "):
+        with pytest.raises(dist.DistBackendError, match=r" (Timed out|timeout) "):
             barrier_within(0.2)
         release()
     store().wait(["go"])
