@@ -118,6 +118,29 @@ TEST_CASE("bits depend on neither the instruction set nor the threads") {
   }
 }
 
+TEST_CASE("a checksum depends on neither the instruction set nor the split, and copies exactly",
+          "[kernels]") {
+  const Loops* loops = GENERATE(from_range(supportedLoops()));
+  const int64_t bytes = GENERATE(0, 1, 6, 64, 67, 200, 4099);
+  std::vector<std::byte> data(bytes + 1);
+  for (size_t at = 0; at < data.size(); ++at) {
+    data[at] = static_cast<std::byte>(at * at % 251 + 1);
+  }
+  uint32_t byWords = 0;
+  for (int64_t at = 0; at < bytes; at += 4) {
+    byWords += kPortableLoops.checksum(data.data(), {at, std::min(at + 4, bytes)}, nullptr);
+  }
+  std::vector<std::byte> copy(bytes + 1);
+  const int64_t split = bytes / 12 * 4;
+  CAPTURE(loops->name, bytes);
+  REQUIRE(loops->checksum(data.data(), {0, bytes}, nullptr) == byWords);
+  REQUIRE(loops->checksum(data.data(), {0, split}, copy.data()) +
+              loops->checksum(data.data(), {split, bytes}, copy.data()) ==
+          byWords);
+  data.back() = {};
+  REQUIRE((copy == data));
+}
+
 TEST_CASE(
     "layers of every short length are right, and the duplicate gets the same bytes and no more",
     "[kernels]") {

@@ -1,21 +1,10 @@
 #include "backend/engine/engine.h"
 
-#include <torch/csrc/stable/c/shim.h>
-
+#include "backend/tensors/threads.h"
 #include "transport/abandon.h"
 
 namespace adasum {
 namespace {
-
-// Torch's own threads, through the entry point that needs no OpenMP at build time.
-void onTorchThreads(int64_t count, const std::function<void(Range)>& body) {
-  const auto piece = [](int64_t begin, int64_t end, void* context) {
-    (*static_cast<const std::function<void(Range)>*>(context))({begin, end});
-  };
-  auto* context = const_cast<std::function<void(Range)>*>(&body);
-  TORCH_CHECK(torch_parallel_for(0, count, 2, piece, context) == AOTI_TORCH_SUCCESS,
-              "a CPU kernel failed");
-}
 
 Signature withOrder(Signature own, const Operation& operation, int64_t skipped) {
   const std::array<uint64_t, 4> words{operation.sequence(), static_cast<uint64_t>(skipped),

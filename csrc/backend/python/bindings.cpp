@@ -10,6 +10,7 @@
 #include "backend/c10d/backend.h"
 #include "backend/c10d/batch_work.h"
 #include "backend/python/kernel_probe.h"
+#include "backend/tensors/checksum.h"
 #include "transport/gloo/gloo_transport.h"
 #include "transport/shared_memory/shared_memory_transport.h"
 
@@ -202,6 +203,7 @@ PYBIND11_MODULE(_C, module) {
   bindWork<BatchWork>(module, "BatchWork");
   bindTransports(module);
   bindBackend(module);
+  module.def("checksums", &checksums, "tensors"_a, "copies"_a, WithoutGil());
   module.def("instruction_set", [] { return supportedLoops().front()->name; });
 
   py::class_<KernelProbe>(module, "KernelProbe")

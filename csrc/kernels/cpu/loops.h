@@ -30,6 +30,9 @@ struct Loops {
                   const LoopOutputs& outputs);
   // Faster than memcpy where one side is in main memory and the other in some core's cache.
   void (*copy)(std::byte* to, const std::byte* from, int64_t bytes);
+  // The sum of a hash of each 32-bit word and its place, over `part` of the bytes, which begins at
+  // a whole word. So the sums of parts add up. If `copy` is set, it gets that part too.
+  uint32_t (*checksum)(const std::byte* data, Range part, std::byte* copy);
 };
 
 extern const Loops kPortableLoops;
