@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map_only, tree_map_with_path
 
 __all__ = ["tree_map_only"]
 
@@ -51,6 +51,55 @@ def handles_loss_scale(optimizer: Optimizer) -> bool:
     return bool(getattr(optimizer, HANDLES_LOSS_SCALE, False))
 
 
+class TrueExceptToLightning:
+    """For HANDLES_LOSS_SCALE. Lightning takes it to mean that gradients cannot be unscaled early,
+    and refuses to clip them."""
+
+    def __get__(self, *_: object) -> bool:
+        return sys._getframe(1).f_code.co_name != "_optimizer_handles_unscaling"
+
+
+def named_leaves(tree: Any) -> dict[str, Any]:
+    return {keystr(path): leaf for path, leaf in tree_leaves_with_path(tree)}
+
+
+def map_named_leaves(function: Callable[[str, Any], Any], tree: Any) -> Any:
+    return tree_map_with_path(lambda path, leaf: function(keystr(path), leaf), tree)
+
+
+def wrap_distributed_checkpoint(
+    get_state: Callable[..., Any],
+    set_state: Callable[..., None],
+    before_save: Callable[[Any], Any],
+    load: Callable[[Callable[[Any], None], Any, Any], None],
+) -> None:
+    """The first two get torch's own function before its arguments."""
+    from torch.distributed.checkpoint import state_dict, state_dict_loader, state_dict_saver
+
+    named: Any = state_dict
+    named._get_optim_state_dict = functools.partial(get_state, named._get_optim_state_dict)
+    named._load_optim_state_dict = functools.partial(set_state, named._load_optim_state_dict)
+
+    # async_save() calls the first before it stages, and may run the second in another process. The
+    # deprecated save_state_dict() calls only the second.
+    saver: Any = state_dict_saver
+    gather, save = saver._stateful_to_state_dict, saver._save_state_dict
+    saver._stateful_to_state_dict = lambda state_dict: before_save(gather(state_dict))
+    saver._save_state_dict = lambda state_dict, *rest, **keywords: save(
+        before_save(state_dict), *rest, **keywords
+    )
+
+    loader: Any = state_dict_loader
+    plain = loader._load_state_dict
+
+    def load_state_dict(*arguments: Any, **keywords: Any) -> None:
+        call = inspect.signature(plain).bind(*arguments, **keywords).arguments
+        planner = call.pop("planner", None)
+        load(lambda planner: plain(**call, planner=planner), call["state_dict"], planner)
+
+    loader._load_state_dict = load_state_dict
+
+
 def make_step_hooks_innermost(optimizer: Any, pre: Any, post: Any) -> None:
     optimizer._optimizer_step_pre_hooks.move_to_end(pre.id)
     optimizer._optimizer_step_post_hooks.move_to_end(post.id, last=False)
@@ -58,6 +107,11 @@ def make_step_hooks_innermost(optimizer: Any, pre: Any, post: Any) -> None:
 
 def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
+
+
+def ranks_of(group: dist.ProcessGroup) -> list[int]:
+    """Empty once it has been destroyed."""
+    return list(distributed_c10d._world.pg_group_ranks.get(group, []))
 
 
 def timeout_of(group: dist.ProcessGroup) -> timedelta:
@@ -127,15 +181,23 @@ def ddp_inside_replicate(module: torch.nn.Module) -> Any:
     return state._ddp
 
 
+def _instances_of(base: type) -> list[Any]:
+    kinds = [base]
+    for kind in kinds:
+        kinds.extend(type.__subclasses__(kind))
+    return [each for each in gc.get_referrers(*kinds) if type(each) in kinds]
+
+
+def live_ddps() -> list[Any]:
+    """Also those inside `replicate`. A parameter has no link to its DDP."""
+    found = _instances_of(torch.nn.parallel.DistributedDataParallel)
+    return [each for each in found if hasattr(each, "_module_parameters")]
+
+
 def pipelined_modules() -> list[torch.nn.Module]:
     """Those of all live pipeline stages, since a module has no link to its stage."""
     stages = sys.modules.get("torch.distributed.pipelining.stage")
-    if stages is None:
-        return []
-    kinds = [stages._PipelineStageBase]
-    for kind in kinds:
-        kinds.extend(kind.__subclasses__())
-    found = [each for each in gc.get_referrers(*kinds) if type(each) in kinds]
+    found = _instances_of(stages._PipelineStageBase) if stages else []
     return [each.submod for each in found if hasattr(each, "submod")]
 
 

@@ -10,6 +10,8 @@ from torch_adasum._collectives import ADASUM
 from torch_adasum._reduction import buckets
 from torch_adasum._reduction.channel import Channel
 
+_VERSION = 1
+
 
 class HookState:
     """The state for `adasum_hook`. It can be pickled, all but a group other than the default one.
@@ -46,14 +48,14 @@ class HookState:
 
     def __getstate__(self) -> dict[str, Any]:
         return {
-            "version": _stored.VERSION,
+            "version": _VERSION,
             "default_group": self.process_group is None and not self._lost_its_group,
             "compression": self._channel.compression,
             "insight": self._channel.insight is not None,
         }
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
-        _stored.check_version(stored)
+        _stored.check_version(stored, _VERSION)
         self._channel = Channel(None, ADASUM, stored["compression"], stored["insight"])
         self._lost_its_group = not stored["default_group"]
 

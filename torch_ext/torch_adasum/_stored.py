@@ -1,19 +1,18 @@
-"""What keeps users' stored state readable: its format's version, and the names in pickles."""
+"""What keeps users' stored state readable: its formats' versions, and the names in pickles."""
 
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-VERSION = 1
-
 Class = TypeVar("Class", bound=type)
 
 
-def check_version(stored: dict[str, Any]) -> None:
-    if stored.get("version") != VERSION:
+def check_version(stored: dict[str, Any], newest: int) -> None:
+    known = range(1, newest + 1)
+    if stored.get("version") not in known:
         raise ValueError(
-            f"adasum: this state has format version {stored.get('version')}, but this release of "
-            f"torch-adasum reads version {VERSION}"
+            f"adasum: this state has format version {stored.get('version')!r}, but this release of "
+            f"torch-adasum reads version {' and '.join(map(str, known))}"
         )
 
 

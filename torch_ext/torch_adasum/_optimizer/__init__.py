@@ -1,19 +1,27 @@
 """DistributedOptimizer: data-parallel training without DistributedDataParallel."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from torch_adasum import _compat
 from torch_adasum._collectives import ADASUM, ReduceOp
 from torch_adasum._group.registry import backend_of
-from torch_adasum._optimizer import checkpoint, loss_scale, replicas
+from torch_adasum._optimizer import buffers as buffer_copies
+from torch_adasum._optimizer import dcp, loss_scale, outer, replicas
+from torch_adasum._optimizer.census import Census
+from torch_adasum._optimizer.checkpoint import KEY, Checkpoint, own_part, without_own
+from torch_adasum._optimizer.dcp.by_rank import unpacked
 from torch_adasum._optimizer.gradients import reduce_gradients
 from torch_adasum._optimizer.grouping import Grouping
+from torch_adasum._optimizer.join import Joined
 from torch_adasum._optimizer.local_steps import LocalSteps
 from torch_adasum._reduction.channel import Channel, Tensors
 
@@ -39,6 +47,20 @@ def _checked_op(op: ReduceOp) -> ReduceOp:
     )
 
 
+def _check_plain(optimizer: object, name: str) -> None:
+    if not isinstance(optimizer, Optimizer) or isinstance(optimizer, DistributedOptimizer):
+        raise TypeError(
+            f"adasum: {name} must be a plain torch optimizer, not {type(optimizer).__name__}"
+        )
+
+
+def _checkpoint_of(optimizer: Optimizer) -> Checkpoint | None:
+    # Accelerate and Lightning wrap an optimizer once more.
+    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
+        optimizer = inner
+    return optimizer._checkpoint() if isinstance(optimizer, DistributedOptimizer) else None
+
+
 class DistributedOptimizer(Optimizer, Joinable):
     """Wraps an optimizer so that all ranks train one model. Do not wrap that model in DDP too.
 
@@ -54,11 +76,16 @@ class DistributedOptimizer(Optimizer, Joinable):
         compression: torch.float16 or torch.bfloat16, to send 16 bits for each element.
         sync_every: the number of steps between reductions.
         insight: makes `insight()` available. It needs ADASUM.
+        normalize: shortens each combined change to the length of one rank's. It needs ADASUM.
+        outer_optimizer: a second optimizer of the same parameters. It steps after each reduction,
+            with the combined change, negated, for its gradient.
+        buffers: a module, or a list of tensors. Each reduction copies one rank's to the others.
     """
 
     param_groups = _wrapped("param_groups")
     state = _wrapped("state")
     defaults = _wrapped("defaults")
+    train = _wrapped("train")
 
     def __init__(
         self,
@@ -70,47 +97,55 @@ class DistributedOptimizer(Optimizer, Joinable):
         sync_every: int = 1,
         *,
         insight: bool = False,
+        normalize: bool = False,
+        outer_optimizer: Optimizer | None = None,
+        buffers: nn.Module | Iterable[torch.Tensor] | None = None,
     ) -> None:
-        if not isinstance(optimizer, Optimizer) or isinstance(optimizer, DistributedOptimizer):
-            raise TypeError(
-                f"adasum: optimizer must be a plain torch optimizer, not {type(optimizer).__name__}"
-            )
+        _check_plain(optimizer, "optimizer")
+        if outer_optimizer is not None:
+            _check_plain(outer_optimizer, "outer_optimizer")
+            outer.check(outer_optimizer, optimizer)
         if type(sync_every) is not int or sync_every < 1:
             raise ValueError(
                 f"adasum: sync_every is {sync_every!r}, but must be a whole number from 1 up"
             )
         op = _checked_op(op)
-        if insight and op is not ADASUM:
-            raise ValueError(f"adasum: insight=True needs op=torch_adasum.ADASUM, not {op}")
 
         self._optimizer = optimizer
-        self._channel = Channel(process_group, op, compression, insight)
+        self._outer = outer_optimizer
+        self._buffers = buffer_copies.checked(buffers)
+        self._channel = Channel(process_group, op, compression, insight, normalize)
         backend_of(process_group)
         self._grouping = Grouping(groups, self._parameters())
         self._sync_every = sync_every
-        self._takes_local_steps = op is ADASUM or sync_every > 1
+        self._takes_local_steps = op is ADASUM or sync_every > 1 or outer_optimizer is not None
         self._steps = LocalSteps(self._channel, self._grouping)
         self._shared: set[torch.Tensor] = set()
         self.__setstate__({})
         Joinable.__init__(self)
 
         self._share_new_parameters()
-        if not self._takes_local_steps and self._channel.count([len(self.state)]) != [0]:
-            # Equal gradients keep the ranks together only if their states are equal too.
-            replicas.broadcast_state(optimizer, 0, process_group)
+        buffer_copies.copy_from(0, self._buffers, self._channel)
+        # Equal gradients keep the ranks together only if their states are equal too.
+        alike = outer_optimizer if self._takes_local_steps else optimizer
+        if alike is not None and self._channel.count([len(alike.state)]) != [0]:
+            replicas.broadcast_state(alike, 0, process_group)
 
     def __getstate__(self) -> dict[str, Any]:
         # Like any optimizer, it leaves behind its hooks and a scheduler's patch of step().
         return {
             name: value
             for name, value in vars(self).items()
-            if name != "step" and not name.endswith("_hooks")
+            if name not in ("step", *loss_scale.ATTRIBUTES) and not name.endswith("_hooks")
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Optimizer.__init__ would start from no parameter groups. This sets up only the hooks.
-        vars(self).update(state)
+        vars(self).update({"_outer": None, "_buffers": []} | vars(self) | state)
         super().__setstate__({})
+        self._reduction_hooks: OrderedDict[int, Callable[[Any], object]] = OrderedDict()
+        self._looked_for_ddp = False
+        dcp.install(_checkpoint_of)
 
     def __repr__(self) -> str:
         return f"DistributedOptimizer({self._optimizer!r}, op={self._channel.op})"
@@ -120,6 +155,9 @@ class DistributedOptimizer(Optimizer, Joinable):
         """Takes a step, and reduces if it is time to. Every rank must call it equally often."""
         try:
             parameters = self._share_new_parameters()
+            if not self._looked_for_ddp:  # a trainer wraps the model after the optimizer is made
+                self._looked_for_ddp = True
+                replicas.warn_if_under_ddp(parameters, self._channel.group)
             if self._takes_local_steps:
                 return self._step_then_reduce(parameters, closure)
             return self._reduce_then_step(parameters, closure)
@@ -131,7 +169,30 @@ class DistributedOptimizer(Optimizer, Joinable):
     def synchronize(self) -> None:
         """Reduces the steps that `sync_every` has left pending. All ranks must call it."""
         if self._steps.count:
-            self._steps.combine(self._parameters())
+            self._copy_buffers(self._steps.combine(self._parameters(), self._outer))
+            self._run_reduction_hooks()
+
+    def register_reduction_hook(self, hook: Callable[[Any], object]) -> RemovableHandle:
+        """Calls `hook(optimizer)` after each reduction, when the replicas are equal."""
+        if not callable(hook):
+            raise TypeError(f"adasum: the hook must be a function, not {type(hook).__name__}")
+        handle = RemovableHandle(self._reduction_hooks)
+        self._reduction_hooks[handle.id] = hook
+        return handle
+
+    @property
+    def eval(self) -> Callable[[], Any]:
+        """The wrapped optimizer's, if it has one."""
+        wrapped = self._optimizer.eval  # type: ignore[attr-defined]
+
+        def evaluate() -> Any:
+            # It moves parameters by the rank's own state, and train() undoes that only up to
+            # rounding. So the rest counts as a local change.
+            if self._takes_local_steps:
+                self._steps.remember([each for each in self._parameters() if each.requires_grad])
+            return wrapped()
+
+        return evaluate
 
     def insight(self) -> dict[torch.Tensor, float]:
         """For each parameter, where its latest result fell: 0 is the mean and 1 is the sum."""
@@ -147,22 +208,16 @@ class DistributedOptimizer(Optimizer, Joinable):
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's state. It does not communicate, so any rank may call it alone."""
-        own = checkpoint.save(self._steps, self._parameters())
-        return {**self._optimizer.state_dict(), checkpoint.KEY: own}
+        return {**self._optimizer.state_dict(), KEY: self._checkpoint().save()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes the state of any rank, or of a plain optimizer. It does not communicate."""
-        plain = dict(state_dict)
-        own = plain.pop(checkpoint.KEY, None)
-        if own is not None:
-            checkpoint.check(own, self._parameters(), self._takes_local_steps)
-        self._optimizer.load_state_dict(plain)
-        self._steps.forget()
-        if own is not None:
-            checkpoint.load(own, self._steps, self._parameters())
+        whole = unpacked(state_dict, self._takes_local_steps)
+        with self._checkpoint().loading(own_part(whole)):
+            self._optimizer.load_state_dict(without_own(whole))
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
-        return _Joined(self)
+        return Joined(self)
 
     @property
     def join_device(self) -> torch.device:
@@ -173,7 +228,10 @@ class DistributedOptimizer(Optimizer, Joinable):
         return self._channel.group or dist.group.WORLD
 
     def _parameters(self) -> Tensors:
-        return list(dict.fromkeys(each for group in self.param_groups for each in group["params"]))
+        return outer.parameters_of(self._optimizer)
+
+    def _checkpoint(self) -> Checkpoint:
+        return Checkpoint(self._optimizer, self._outer, self._steps, self._takes_local_steps)
 
     def _share_new_parameters(self) -> Tensors:
         """Returns all parameters. Some may have been added through the wrapped optimizer."""
@@ -191,13 +249,13 @@ class DistributedOptimizer(Optimizer, Joinable):
             "compression": str(self._channel.compression),
             "sync_every": self._sync_every,
             "insight": self._channel.insight is not None,
+            "normalize": self._channel.normalize,
+            "outer_optimizer": type(self._outer).__name__ if self._outer else None,
             "number of groups": self._grouping.count,
-            "number of parameters": len(parameters),
+            **replicas.describe(parameters, "parameter"),
+            **replicas.describe(buffer_copies.tensors_of(self._buffers), "buffer"),
         }
         for index, each in enumerate(parameters):
-            settings[f"shape of parameter {index}"] = str(list(each.shape))
-            settings[f"dtype of parameter {index}"] = str(each.dtype)
-            settings[f"device type of parameter {index}"] = each.device.type
             settings[f"place in groups for parameter {index}"] = self._grouping.list_of.get(each)
         return settings
 
@@ -229,42 +287,36 @@ class DistributedOptimizer(Optimizer, Joinable):
             self.synchronize()
 
     def _reduce_then_step(self, parameters: Tensors, closure: Closure | None) -> Any:
-        def reduce(contributes: bool, loss: Any = None) -> tuple[bool, Any]:
+        censuses: list[Census] = []
+        loss: Any
+
+        def reduce(contributes: bool, loss: Any = None) -> Any:
             Join.notify_join_context(self)
-            return reduce_gradients(self._channel, self._grouping, parameters, contributes, loss)
+            census, loss = reduce_gradients(
+                self._channel, self._grouping, parameters, contributes, loss
+            )
+            self._copy_buffers(census)
+            censuses.append(census)
+            return loss
 
         if closure:
-            return self._optimizer.step(lambda: reduce(True, closure())[1])
-        has_gradients, _ = reduce(loss_scale.unscale(self, parameters))
-        return self._optimizer.step() if has_gradients else None
+            loss = self._optimizer.step(lambda: reduce(True, closure()))
+        else:
+            reduce(loss_scale.unscale(self, parameters))
+            loss = self._optimizer.step() if censuses[0].contributors else None
+        if censuses and censuses[-1].all_compared:
+            self._run_reduction_hooks()
+        return loss
+
+    def _copy_buffers(self, census: Census) -> None:
+        source = min(census.contributors, default=0)
+        buffer_copies.copy_from(source, self._buffers, self._channel)
+
+    def _run_reduction_hooks(self) -> None:
+        for hook in list(self._reduction_hooks.values()):
+            hook(self)
 
 
-setattr(DistributedOptimizer, _compat.HANDLES_LOSS_SCALE, True)
+setattr(DistributedOptimizer, _compat.HANDLES_LOSS_SCALE, _compat.TrueExceptToLightning())
 for _name in _compat.STATE_DICT_HOOKS:
     setattr(DistributedOptimizer, _name, _wrapped(_name))
-
-
-class _Joined(JoinHook):
-    """What a rank does under Join once it has run out of batches."""
-
-    def __init__(self, owner: DistributedOptimizer) -> None:
-        self._owner = owner
-
-    def main_hook(self) -> None:
-        owner = self._owner
-        if owner._takes_local_steps:
-            owner._count_step()
-        else:
-            reduce_gradients(owner._channel, owner._grouping, owner._parameters(), False)
-            owner.zero_grad()
-
-    def post_hook(self, is_last_joiner: bool) -> None:
-        owner, group = self._owner, self._owner._channel.group
-        if owner._takes_local_steps:
-            owner.synchronize()
-            return
-        ranks = range(dist.get_world_size(group))
-        last = owner._channel.count([is_last_joiner and r == dist.get_rank(group) for r in ranks])
-        if not all(last):
-            replicas.broadcast_parameters(owner._parameters(), last.index(1), group)
-            replicas.broadcast_state(owner._optimizer, last.index(1), group)

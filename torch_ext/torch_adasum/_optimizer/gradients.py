@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from torch_adasum._collectives import reduce_now
+from torch_adasum._optimizer.census import Census, take_census
 from torch_adasum._optimizer.grouping import Grouping
 from torch_adasum._reduction.channel import Channel, Tensors
 from torch_adasum._reduction.sparse import TouchedRows
@@ -13,9 +14,15 @@ from torch_adasum._reduction.sparse import TouchedRows
 
 @torch.no_grad()
 def reduce_gradients(
-    channel: Channel, grouping: Grouping, parameters: Tensors, contributes: bool, loss: Any = None
-) -> tuple[bool, Any]:
-    """Returns whether any rank contributed, and the reduced loss.
+    channel: Channel,
+    grouping: Grouping,
+    parameters: Tensors,
+    contributes: bool,
+    loss: Any = None,
+    *,
+    lags: bool = False,
+) -> tuple[Census, Any]:
+    """Also returns the reduced loss. A rank `lags` if it has stopped stepping under Join.
 
     A missing gradient counts as zero, but stays missing if it is so on all ranks, since optimizers
     treat the two differently. The loss is reduced so that line searches agree on their way.
@@ -24,12 +31,12 @@ def reduce_gradients(
         for parameter in parameters:
             parameter.grad = None
     has_loss = isinstance(loss, Real) or (isinstance(loss, torch.Tensor) and loss.numel() == 1)
-    contributors, losses, *kinds = channel.count(
-        [contributes, has_loss, *(number for each in parameters for number in _kind(each.grad))]
-    )
-    if not contributors:
-        return False, loss
-    postscale = channel.postscale(contributors)
+    numbers = [has_loss, *(number for each in parameters for number in _kind(each.grad))]
+    census = take_census(channel, contributes, numbers, None if lags else parameters, {})
+    if not census.contributors:
+        return census, loss
+    losses, *kinds = census.totals
+    postscale = channel.postscale(len(census.contributors))
 
     dense = []
     for parameter, dense_ranks, sparse_ranks, sparse_dims in zip(
@@ -48,7 +55,7 @@ def reduce_gradients(
         reduce_now(channel.backend, total, channel.op, channel.postscale(losses))
         if has_loss:
             loss = total.to(loss).view_as(loss) if isinstance(loss, torch.Tensor) else total.item()
-    return True, loss
+    return census, loss
 
 
 def _kind(gradient: torch.Tensor | None) -> tuple[int, int, int]:

@@ -1,10 +1,14 @@
 """Lets each rank step alone, and then combines the changes to the parameters."""
 
-from itertools import cycle
+from itertools import compress, cycle
+from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
-from torch_adasum import _compat
+from torch_adasum._optimizer import outer
+from torch_adasum._optimizer.census import Census, take_census
+from torch_adasum._optimizer.checksum import copy_with_checksums
 from torch_adasum._optimizer.grouping import Grouping
 from torch_adasum._reduction.channel import GROUPS_IN_FLIGHT, Channel, Tensors
 from torch_adasum._stored import pickled_in
@@ -24,9 +28,13 @@ class LocalSteps:
         self._grouping = grouping
         self.count = 0
         self.agreed: dict[torch.Tensor, torch.Tensor] = {}
+        self._checksums: dict[torch.Tensor, int] = {}  # of the agreed values on the CPU
         # Kept between steps, because touching fresh memory costs more than the arithmetic.
         self._spare: dict[torch.Tensor, torch.Tensor] = {}
         self._buffers: dict[object, torch.Tensor] = {}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _checksums={})
 
     @torch.no_grad()
     def remember(self, parameters: Tensors) -> None:
@@ -37,8 +45,9 @@ class LocalSteps:
         """
         if fresh := [each for each in parameters if each not in self.agreed]:
             copies = [self._memory_for(each) for each in fresh]
-            _compat.foreach_copy_(copies, fresh)
+            sums = copy_with_checksums(copies, fresh)
             self.agreed.update(zip(fresh, copies, strict=True))
+            self._checksums.update((self.agreed[each], value) for each, value in sums.items())
 
     def _memory_for(self, parameter: torch.Tensor) -> torch.Tensor:
         spare = self._spare.pop(parameter, None)
@@ -48,23 +57,40 @@ class LocalSteps:
 
     def forget(self) -> None:
         self._spare.update(self.agreed)
-        self.count, self.agreed = 0, {}
+        self.count, self.agreed, self._checksums = 0, {}, {}
 
     @torch.no_grad()
-    def combine(self, parameters: Tensors) -> None:
+    def combine(self, parameters: Tensors, outer_optimizer: Optimizer | None) -> Census:
         """Leaves all ranks with the same parameters; if that fails, with the last agreed ones."""
+        for_outer = set(outer.parameters_of(outer_optimizer) if outer_optimizer else [])
+        gradients: dict[torch.Tensor, torch.Tensor] = {}
+
+        def apply(group: Tensors, changes: Tensors) -> None:
+            for each, change in zip(group, changes, strict=True):
+                if each in for_outer:
+                    # The agreed value goes back, which frees its memory to hold the gradient.
+                    each.copy_(self.agreed[each])
+                    self._spare[each] = self.agreed.pop(each)
+                    gradients[each] = torch.neg(change, out=self._spare[each])
+                else:
+                    torch.add(self.agreed[each], change, out=each)
+
         try:
-            contributors, *movers = self._channel.count(
-                [bool(self.agreed), *(each in self.agreed for each in parameters)]
+            census = take_census(
+                self._channel,
+                bool(self.agreed),
+                [each in self.agreed for each in parameters],
+                [self.agreed.get(each, each) for each in parameters],
+                self._checksums,
             )
-            if moved := [each for each, ranks in zip(parameters, movers, strict=True) if ranks]:
+            if moved := list(compress(parameters, census.totals)):
                 self.remember(moved)
                 slots = cycle(range(GROUPS_IN_FLIGHT))
                 self._channel.pipeline(
                     self._grouping.split(moved),
                     lambda group: self._changes(group, next(slots)),
-                    self._channel.postscale(contributors),
-                    self._apply,
+                    self._channel.postscale(len(census.contributors)),
+                    apply,
                 )
         except BaseException:
             for parameter, agreed in self.agreed.items():
@@ -72,6 +98,9 @@ class LocalSteps:
             raise
         finally:
             self.forget()
+        if outer_optimizer is not None and gradients:
+            outer.step(outer_optimizer, gradients)
+        return census
 
     def _changes(self, group: Tensors, slot: int) -> Tensors:
         # Side by side in one buffer, they are sent without being packed first.
@@ -84,10 +113,6 @@ class LocalSteps:
                 group, self._buffers[key][: sum(sizes)].split(sizes), strict=True
             )
         ]
-
-    def _apply(self, group: Tensors, changes: Tensors) -> None:
-        for each, change in zip(group, changes, strict=True):
-            torch.add(self.agreed[each], change, out=each)
 
 
 def _kind(tensor: torch.Tensor) -> object:

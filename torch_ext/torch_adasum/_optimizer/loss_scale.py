@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from torch_adasum import _compat
 from torch_adasum._reduction.channel import Tensors
 
-_ATTRIBUTES = ("grad_scale", "found_inf")
+ATTRIBUTES = ("grad_scale", "found_inf")
 
 
 def unscale(optimizer: Optimizer, parameters: Tensors) -> bool:
@@ -48,7 +48,7 @@ def unscales_in_step(optimizer: Optimizer) -> bool:
 
 @contextlib.contextmanager
 def passed_on(wrapper: Optimizer, wrapped: Optimizer) -> Iterator[None]:
-    vars(wrapped).update({name: vars(wrapper)[name] for name in _ATTRIBUTES & vars(wrapper).keys()})
+    vars(wrapped).update({name: vars(wrapper)[name] for name in ATTRIBUTES & vars(wrapper).keys()})
     try:
         yield
     finally:
@@ -56,5 +56,5 @@ def passed_on(wrapper: Optimizer, wrapped: Optimizer) -> Iterator[None]:
 
 
 def discard(optimizer: Optimizer) -> None:
-    for name in _ATTRIBUTES:
+    for name in ATTRIBUTES:
         vars(optimizer).pop(name, None)

@@ -1,5 +1,6 @@
 """Checks that the ranks hold the same model, and copies one rank's values to the others."""
 
+import warnings
 from itertools import pairwise
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.optim import Optimizer
 
-from torch_adasum._compat import tree_map_only
+from torch_adasum import _compat
 from torch_adasum._group.rendezvous import Settings, check_shared
 from torch_adasum._reduction.channel import Tensors
 
@@ -47,6 +48,32 @@ def _check_disjoint(parameters: Tensors, device: torch.device) -> None:
             )
 
 
+def warn_if_under_ddp(parameters: Tensors, group: dist.ProcessGroup | None) -> None:
+    ours = set(dist.get_process_group_ranks(group or _compat.default_group()))
+    for ddp in _compat.live_ddps() if len(ours) > 1 else []:
+        if set(parameters).isdisjoint(_compat.ddp_parameters(ddp)):
+            continue
+        # DDP inside each node, with this optimizer across them, is sound.
+        if len(ours.intersection(_compat.ranks_of(ddp.process_group))) > 1:
+            warnings.warn(
+                "adasum: these parameters are also in DistributedDataParallel, which gives all "
+                "ranks the same gradient, so DistributedOptimizer adds nothing to its mean. Use "
+                "torch_adasum.attach(model, optimizer) with the plain optimizer, or "
+                "attach(trainer), or else train without DDP.",
+                stacklevel=1,
+            )
+            return
+
+
+def describe(tensors: Tensors, kind: str) -> Settings:
+    settings: Settings = {f"number of {kind}s": len(tensors)}
+    for index, each in enumerate(tensors):
+        settings[f"shape of {kind} {index}"] = str(list(each.shape))
+        settings[f"dtype of {kind} {index}"] = str(each.dtype)
+        settings[f"device type of {kind} {index}"] = each.device.type
+    return settings
+
+
 def check_ranks_agree(own: Settings, group: dist.ProcessGroup | None) -> None:
     by_rank: list[Any] = [None] * dist.get_world_size(group)
     dist.all_gather_object(by_rank, own, group)
@@ -65,9 +92,8 @@ def broadcast_parameters(parameters: Tensors, source: int, group: dist.ProcessGr
 def broadcast_state(optimizer: Optimizer, source: int, group: dist.ProcessGroup | None) -> None:
     is_source = dist.get_rank(group) == source
     # Pickled on a GPU, the state would be unpickled on that same GPU by every rank.
-    box = [
-        tree_map_only(torch.Tensor, torch.Tensor.cpu, optimizer.state_dict()) if is_source else {}
-    ]
+    state = optimizer.state_dict() if is_source else {}
+    box = [_compat.tree_map_only(torch.Tensor, torch.Tensor.cpu, state)]
     dist.broadcast_object_list(box, group=group, group_src=source)
     if not is_source:
         optimizer.load_state_dict(box[0])

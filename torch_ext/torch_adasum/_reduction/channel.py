@@ -1,6 +1,7 @@
 """Reducing layers over a process group, alone or in a pipeline."""
 
 import contextlib
+import functools
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from torch_adasum import _compat
-from torch_adasum._collectives import ReduceOp, reduce_now
+from torch_adasum._collectives import ADASUM, ReduceOp, reduce_now
 from torch_adasum._group.registry import backend_of
 from torch_adasum._native import C
 from torch_adasum._reduction.compression import Compressed, check_compression, is_narrower
@@ -33,9 +34,17 @@ class Reduction:
         self.finish()
 
 
+@functools.cache
+def _one_column(rank: int, size: int) -> C.Mesh:
+    """Only a reduction on a mesh normalizes."""
+    return C.Mesh(rank, [list(range(size))], 1, 1)
+
+
 @pickled_in("torch_adasum._channel")
 class Channel:
     """Reduces layers over one process group, with the compression and insight asked for."""
+
+    normalize = False  # for pickles from before it existed
 
     def __init__(
         self,
@@ -43,10 +52,14 @@ class Channel:
         op: ReduceOp,
         compression: torch.dtype | None,
         insight: bool,
+        normalize: bool = False,
     ) -> None:
         check_compression(compression)
-        if not isinstance(insight, bool):
-            raise TypeError(f"adasum: insight is {insight!r}, but must be True or False")
+        for name, value in ("insight", insight), ("normalize", normalize):
+            if not isinstance(value, bool):
+                raise TypeError(f"adasum: {name} is {value!r}, but must be True or False")
+            if value and op is not ADASUM:
+                raise ValueError(f"adasum: {name}=True needs op=torch_adasum.ADASUM, not {op}")
         if group is not None:
             if _compat.is_not_member(group):
                 raise ValueError("adasum: this rank is not a member of process_group")
@@ -56,6 +69,7 @@ class Channel:
         self.op = op
         self.compression = compression
         self.insight = Insight() if insight else None
+        self.normalize = normalize
 
     @property
     def backend(self) -> C.Backend:
@@ -64,7 +78,7 @@ class Channel:
     def read_insight(self) -> dict[torch.Tensor, float]:
         if self.insight is None:
             raise RuntimeError("adasum: insight() needs insight=True in the constructor")
-        return self.insight.read(self.backend)
+        return self.insight.read(self.backend, in_tree_order=self.normalize)
 
     def count(self, numbers: list[int]) -> list[int]:
         """Adds up each number over the ranks, on the CPU, so that no GPU is waited for."""
@@ -83,10 +97,15 @@ class Channel:
         compressed = norms = None
         if self.compression is not None and is_narrower(self.compression, layers[0].dtype):
             compressed = Compressed(backend, layers, self.compression)
-        if insight is not None:
-            norms = layers[0].new_zeros(len(layers), 2, dtype=torch.float64)
         wire = compressed.wire if compressed else layers
-        work = backend.grouped_all_reduce(wire, self.op, postscale=postscale, norms=norms)
+        if self.normalize:
+            norms = layers[0].new_zeros(len(layers), 3, dtype=torch.float64)
+            mesh = _one_column(backend.rank(), backend.size())
+            work = backend.reduce_on_mesh(mesh, wire, range(len(wire)), norms, False)
+        else:
+            if insight is not None:
+                norms = layers[0].new_zeros(len(layers), 2, dtype=torch.float64)
+            work = backend.grouped_all_reduce(wire, self.op, postscale=postscale, norms=norms)
 
         def finish() -> None:
             if compressed:

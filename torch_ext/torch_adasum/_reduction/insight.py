@@ -19,13 +19,13 @@ class Insight:
     def record(self, parameters: list[torch.Tensor], norms: torch.Tensor) -> None:
         self._latest.update((parameter, (norms, row)) for row, parameter in enumerate(parameters))
 
-    def read(self, backend: C.Backend) -> dict[torch.Tensor, float]:
+    def read(self, backend: C.Backend, in_tree_order: bool) -> dict[torch.Tensor, float]:
         spec = spec_of(backend)
-        by_node = spec.options.algorithm == "hierarchical"
+        by_node = spec.options.algorithm == "hierarchical" and not in_tree_order
         inputs = len(set(spec.nodes) if by_node else spec.nodes)
         tables = {norms: norms.tolist() for norms in {norms for norms, _ in self._latest.values()}}
         return {
-            parameter: _position(inputs, *tables[norms][row])
+            parameter: _position(inputs, *tables[norms][row][:2])
             for parameter, (norms, row) in self._latest.items()
         }
 

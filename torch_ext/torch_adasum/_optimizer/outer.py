@@ -1,0 +1,39 @@
+"""The outer optimizer, which takes a reduction's combined change, negated, for a gradient."""
+
+import torch
+from torch.optim import LBFGS, Optimizer, SparseAdam
+
+from torch_adasum._reduction.channel import Tensors
+
+
+def parameters_of(optimizer: Optimizer) -> Tensors:
+    groups = optimizer.param_groups
+    return list(dict.fromkeys(each for group in groups for each in group["params"]))
+
+
+def check(outer: Optimizer, inner: Optimizer) -> None:
+    if outer is inner:
+        raise ValueError("adasum: outer_optimizer must be a second optimizer, not the wrapped one")
+    if isinstance(outer, LBFGS):
+        raise TypeError("adasum: outer_optimizer cannot be LBFGS, since it would get no closure")
+    known = set(parameters_of(inner))
+    for index, each in enumerate(parameters_of(outer)):
+        if each not in known:
+            raise ValueError(
+                f"adasum: parameter {index} of outer_optimizer is not one of the wrapped "
+                "optimizer's; make both on the same model, not on a copy"
+            )
+
+
+def step(outer: Optimizer, gradients: dict[torch.Tensor, torch.Tensor]) -> None:
+    """The parameters' own gradients are back in place afterwards."""
+    own = {each: each.grad for each in parameters_of(outer)}
+    try:
+        for each in own:
+            each.grad = gradients.get(each)
+            if isinstance(outer, SparseAdam) and each.grad is not None:
+                each.grad = each.grad.to_sparse()
+        outer.step()
+    finally:
+        for each, gradient in own.items():
+            each.grad = gradient
