@@ -29,6 +29,7 @@ class Task:
     batches: int  # of all ranks together
     rate: float  # where the search for one rank's rate starts
     clip: float | None = None
+    ranks: tuple[int, ...] = (4, 8, 16, 32)
 
 
 def loss_of(model: nn.Module, inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -146,7 +147,7 @@ def minilm(lora: bool) -> Task:
     splits = three_splits(tokens, torch.tensor([numbers[book] for book in books]), 1000)
     title, rate = ("MiniLM, LoRA", 0.002) if lora else ("MiniLM, full", 0.0002)
     model = partial(BookOfVerse, len(numbers), lora)
-    return Task(title, model, *splits, batch=4, batches=1024, rate=rate, clip=1.0)
+    return Task(title, model, *splits, batch=4, batches=1024, rate=rate, clip=1, ranks=(8, 16, 32))
 
 
 TASKS: dict[str, Callable[[], Task]] = {

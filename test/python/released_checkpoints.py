@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
 
 import torch_adasum as adasum
@@ -52,6 +53,17 @@ def train_under_ddp(state, hook):
     return [each.detach() for each in model.parameters()]
 
 
+def distributed_checkpoints():
+    """By name, a model and its optimizer. Only states that are equal on all ranks were sound."""
+    for name, make, op, sync_every in [
+        ("gradients", torch.optim.AdamW, dist.ReduceOp.AVG, 1),
+        ("stateless", torch.optim.SGD, adasum.ADASUM, 2),
+    ]:
+        model = nn.ParameterList(new_parameters())
+        plain = make(model.parameters(), 0.01)
+        yield name, model, adasum.DistributedOptimizer(plain, op, sync_every=sync_every)
+
+
 def path_of(folder, name):
     return Path(folder, f"{name}-{dist.get_rank()}.pt")
 
@@ -72,6 +84,11 @@ def write(folder):
     train_parameters(parameters, optimizer, BEFORE)
     torch.save((parameters, optimizer), path_of(folder, "whole"))
     final["whole"] = train_parameters(parameters, optimizer, AFTER)
+
+    for name, model, optimizer in distributed_checkpoints():
+        train_parameters(model, optimizer, BEFORE)
+        dcp.save({"model": model, "optimizer": optimizer}, checkpoint_id=Path(folder, name))
+        final[name] = train_parameters(model, optimizer, AFTER)
 
     state = adasum.HookState(compression=torch.bfloat16, insight=True)
     torch.save(state, path_of(folder, "hook_state"))

@@ -332,3 +332,35 @@ def test_a_deep_copy_trains_the_copied_model(rank, op):
     simulation.step(on_batch(0))
     simulation.step(on_batch(1), [1])
     simulation.check(copied[0])
+
+
+class WithModes(torch.optim.SGD):
+    """Like a schedule-free optimizer, it evaluates other weights than it trains."""
+
+    @torch.no_grad()
+    def shift(self, sign):
+        for each in self.param_groups[0]["params"]:
+            each.add_(self.state[each]["momentum_buffer"], alpha=sign)
+
+    def train(self):
+        self.shift(-1)
+
+    def eval(self):
+        self.shift(1)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("op", ["adasum", "avg"])
+def test_train_and_eval_reach_the_wrapped_optimizer(op):
+    model, optimizer, simulation = prepare(op, lambda each: WithModes(each, 0.05, 0.9))
+    for step in range(3):
+        train(model, optimizer, [step], simulation)
+        expected = (model.gain + optimizer.state[model.gain]["momentum_buffer"]).item()
+        optimizer.eval()
+        assert model.gain == expected
+        optimizer.train()
+    train(model, optimizer, [3], simulation)
+    simulation.check(model)
+
+    # Trainers ask before they call.
+    assert not any(hasattr(prepare(op)[1], name) for name in ("train", "eval"))

@@ -7,12 +7,14 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
 
 import torch_adasum as adasum
 from released_checkpoints import (
     AFTER,
     SYNC_EVERY,
+    distributed_checkpoints,
     new_optimizer,
     path_of,
     train_parameters,
@@ -41,6 +43,13 @@ def test_an_optimizers_state(release, name):
     optimizer = new_optimizer(parameters, sync_every=SYNC_EVERY[name])
     optimizer.load_state_dict(state)
     assert_final(train_parameters(parameters, optimizer, AFTER), release, name)
+
+
+@pytest.mark.ranks(2)
+def test_a_distributed_checkpoint(release):
+    for name, model, optimizer in distributed_checkpoints():
+        dcp.load({"model": model, "optimizer": optimizer}, checkpoint_id=release / name)
+        assert_final(train_parameters(model, optimizer, AFTER), release, name)
 
 
 @pytest.mark.ranks(2)

@@ -67,14 +67,19 @@ def test_compression_and_insight(rank, size, device, through):
 
 @needs_gpu
 @pytest.mark.ranks(2)
-def test_a_step_does_not_wait_for_the_gpu(rank):
+def test_a_reduction_waits_for_the_gpu_once_and_a_local_step_never(rank):
     use_gpu()
     model = nn.ParameterList([torch.zeros(2, device="cuda")])
-    model, optimizer, _ = prepare(make=sgd, model=model, compression=torch.float16, insight=True)
+    model, optimizer, _ = prepare("adasum", sgd, model, 2, compression=torch.float16, insight=True)
     model[0].grad = torch.eye(2, device="cuda")[rank]
+    optimizer.step()
     optimizer.step()
     with host_must_not_wait():
         optimizer.step()
+    with host_must_not_wait("warn"), warnings.catch_warnings(record=True) as waits:
+        warnings.simplefilter("always")
+        optimizer.step()
+    assert sum("synchronizing" in str(each.message) for each in waits) == 1
     assert optimizer.insight()[model[0]] == pytest.approx(1)
 
 

@@ -1,4 +1,4 @@
-"""Run under torchrun on 2 ranks: each trainer with attach, against the definition."""
+"""Run under torchrun on 2 ranks: each trainer with attach, and Lightning with the optimizer too."""
 
 import os
 import pickle
@@ -6,17 +6,19 @@ import sys
 import warnings
 
 import lightning
+import pytest
 import torch
 import torch.distributed as dist
 import transformers
 from accelerate import Accelerator
 from accelerate.optimizer import AcceleratedOptimizer
 from lightning.pytorch.callbacks import LearningRateMonitor
+from lightning.pytorch.plugins import MixedPrecision
 from torch.nn.utils import clip_grad_norm_
 from torch.utils.data import DataLoader
 
 from attached import DECAY, RATE, Model, Simulation, adamw, batch
-from torch_adasum import attach
+from torch_adasum import DistributedOptimizer, attach
 
 RANK, FOLDER, CLIP = int(os.environ["RANK"]), sys.argv[1], 0.5
 warnings.filterwarnings("error", "adasum")
@@ -159,9 +161,40 @@ def with_lightning():
     simulate(simulation, [2, 3], accumulate=2).check(model.parameters(), attachment)
 
 
+class WithOptimizer(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(2))
+
+    def training_step(self, _):
+        return -self.weight @ torch.tensor([3.0, 4.0])
+
+    def configure_optimizers(self):
+        plain = torch.optim.SGD(self.parameters(), lr=1)
+        return DistributedOptimizer(plain, process_group=dist.new_group(backend="adasum"))
+
+
+def lightning_clips_for_the_optimizer(precision, scaler=None):
+    model = WithOptimizer()
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        devices=2,
+        strategy="ddp",
+        plugins=MixedPrecision(precision, "cpu", scaler),
+        max_steps=1,
+        gradient_clip_val=CLIP,
+        barebones=True,
+    )
+    with pytest.warns(UserWarning, match=r"also in DistributedDataParallel.*attach"):
+        trainer.fit(model, DataLoader(range(2)))
+    assert model.weight.tolist() == pytest.approx([0.3, 0.4])
+
+
 with_accelerate(scaled=False)
 assert dist.get_backend() == "gloo"
 with_accelerate(scaled=True)
 with_hugging_face()
 with_lightning()
+lightning_clips_for_the_optimizer("bf16-mixed")
+lightning_clips_for_the_optimizer("16-mixed", torch.amp.GradScaler("cpu", init_scale=4))
 print("all trainers agree")

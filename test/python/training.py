@@ -41,15 +41,20 @@ def sgd(parameters):
     return torch.optim.SGD(parameters, 0.05, momentum=0.9)
 
 
+def nesterov(parameters):
+    return torch.optim.SGD(parameters, 0.7, momentum=0.5, nesterov=True)
+
+
 class Simulation:
     """Plain optimizers on one copy of `model` for each rank."""
 
-    def __init__(self, model, make, op="adasum", sync_every=1, rule=None):
+    def __init__(self, model, make, op="adasum", sync_every=1, rule=None, outer=None):
         self.model = copy.deepcopy(model)
         self.replicas = [copy.deepcopy(model) for _ in range(dist.get_world_size())]
         self.optimizers = [make(each.parameters()) for each in self.replicas]
         self.rule = rule or RULES[op]
-        self.on_gradients = op != "adasum" and sync_every == 1
+        self.outer = outer and outer(self.model.parameters())
+        self.on_gradients = op != "adasum" and sync_every == 1 and not outer
         self.sync_every, self.steps, self.contributors = sync_every, 0, set()
 
     def step(self, backward, active=None):
@@ -85,9 +90,16 @@ class Simulation:
             changes = [each - agreed for each in copies]
             if self.rule is RULES["avg"]:
                 changes = [changes[rank] for rank in self.contributors]
-            agreed += self.rule(changes).to(agreed)
-            for each in copies:
-                each.copy_(agreed)
+            change = self.rule(changes).to(agreed)
+            if self.outer and any(agreed is each for each in self.outer.param_groups[0]["params"]):
+                agreed.grad = -change
+            else:
+                agreed += change
+        if self.outer and self.contributors:
+            self.outer.step()
+        for each in self.replicas if self.contributors else []:
+            for own, agreed in zip(each.parameters(), self.model.parameters(), strict=True):
+                own.copy_(agreed)
         self.steps, self.contributors = 0, set()
 
     def check(self, model, tolerance=1e-10):
@@ -95,13 +107,16 @@ class Simulation:
         reference.assert_same_on_all_ranks(*model.parameters())
 
 
-def prepare(op="adasum", make=adam, model=None, sync_every=1, **arguments):
+def prepare(op="adasum", make=adam, model=None, sync_every=1, outer=None, **arguments):
     """A model, its DistributedOptimizer, and a simulation that starts from the same place."""
     model = Network() if model is None else model
+    if outer:
+        arguments["outer_optimizer"] = outer(model.parameters())
     optimizer = DistributedOptimizer(
         make(model.parameters()), OPS[op], sync_every=sync_every, **arguments
     )
-    return model, optimizer, Simulation(model, make, op, sync_every)
+    rule = (lambda each: reference.normalized(each)[0]) if arguments.get("normalize") else None
+    return model, optimizer, Simulation(model, make, op, sync_every, rule, outer)
 
 
 def on_batch(step):

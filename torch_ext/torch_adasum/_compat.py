@@ -71,9 +71,9 @@ def wrap_distributed_checkpoint(
     get_state: Callable[..., Any],
     set_state: Callable[..., None],
     before_save: Callable[[Any], Any],
-    load: Callable[[Callable[[Any], None], Any, Any], None],
+    load: Callable[..., None],
 ) -> None:
-    """The first two get torch's own function before its arguments."""
+    """All but `before_save` get torch's own function before its arguments."""
     from torch.distributed.checkpoint import state_dict, state_dict_loader, state_dict_saver
 
     named: Any = state_dict
@@ -94,8 +94,8 @@ def wrap_distributed_checkpoint(
 
     def load_state_dict(*arguments: Any, **keywords: Any) -> None:
         call = inspect.signature(plain).bind(*arguments, **keywords).arguments
-        planner = call.pop("planner", None)
-        load(lambda planner: plain(**call, planner=planner), call["state_dict"], planner)
+        state, planner = call.pop("state_dict"), call.pop("planner", None)
+        load(functools.partial(plain, **call), state, planner)
 
     loader._load_state_dict = load_state_dict
 

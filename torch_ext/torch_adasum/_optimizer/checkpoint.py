@@ -42,6 +42,26 @@ def without_own(state_dict: Stored) -> Stored:
     return {key: value for key, value in state_dict.items() if key not in keys}
 
 
+def check_fits(stored: Stored, takes_local_steps: bool, has_outer: bool) -> None:
+    """What can be told without the state's tensors."""
+    check_version(stored, VERSION)
+    count = stored.get("local_steps")
+    if type(count) is not int or count < 0:
+        raise ValueError(
+            f"adasum: in this state, local_steps is {count!r}, but must be a whole number from 0 up"
+        )
+    if (count or stored.get("agreed")) and not takes_local_steps:
+        raise ValueError(
+            "adasum: this state holds local steps that were never reduced, but this optimizer "
+            "reduces gradients; call synchronize() before saving it"
+        )
+    if stored.get("outer") is not None and not has_outer:
+        raise ValueError(
+            "adasum: this state holds an outer optimizer's; pass outer_optimizer, or set the "
+            "state's field 'outer' to None to go on without it"
+        )
+
+
 class Checkpoint(NamedTuple):
     optimizer: Optimizer
     outer: Optimizer | None
@@ -92,22 +112,7 @@ class Checkpoint(NamedTuple):
         for field in ("local_steps", "agreed", "local", *_ADDED_IN_VERSION_2):
             if field not in stored:
                 raise ValueError(f"adasum: this state lacks the field {field!r}")
-        count = stored["local_steps"]
-        if type(count) is not int or count < 0:
-            raise ValueError(
-                f"adasum: in this state, local_steps is {count!r}, but must be a whole number "
-                "from 0 up"
-            )
-        if (count or stored["agreed"]) and not self.takes_local_steps:
-            raise ValueError(
-                "adasum: this state holds local steps that were never reduced, but this optimizer "
-                "reduces gradients; call synchronize() before saving it"
-            )
-        if self.outer is None and stored["outer"] is not None:
-            raise ValueError(
-                "adasum: this state holds an outer optimizer's; pass outer_optimizer, or set the "
-                "state's field 'outer' to None to go on without it"
-            )
+        check_fits(stored, self.takes_local_steps, self.outer is not None)
         self._check_values(stored, "agreed", "local")
         self._check_values(stored, "local", "agreed")
         return stored

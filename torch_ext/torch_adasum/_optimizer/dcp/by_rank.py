@@ -4,6 +4,7 @@ So each rank *packs* an optimizer's state under a name of its own: the tensors o
 *layout*, which is all the rest. Rank 0 also keeps the usual names, for a plain optimizer to read.
 """
 
+import functools
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -12,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from torch_adasum import _compat
-from torch_adasum._optimizer.checkpoint import Stored, own_keys, without_own
+from torch_adasum._optimizer.checkpoint import Stored, check_fits, own_keys, without_own
 
 _PREFIX = "adasum rank "
 
@@ -43,22 +44,24 @@ def unpacked(state: Stored, per_rank: bool) -> Stored:
 
 
 def load(plain: Callable[..., None], state_dict: Stored, planner: Any) -> None:
-    """Calls `plain(planner)`, and has it read what the checkpoint holds for this rank."""
+    """Has `plain` read what the checkpoint holds for this rank."""
     states = [(path, state, dict(state)) for path, state in _states_in(state_dict, ())]
     if not states:
-        return plain(planner)
+        return plain(state_dict, planner=planner)
     from torch.distributed.checkpoint import DefaultLoadPlanner
 
     planner = planner or DefaultLoadPlanner()
 
     def set_up_planner(state_dict: Stored, metadata: Any, *rest: Any) -> None:
         for path, state, template in states:
-            _replace(state, _request(template, _saved_under(path, metadata)))
+            saved = _saved_under(path, metadata)
+            _check(template, saved, functools.partial(_read, plain, path))
+            _replace(state, _request(template, saved))
         type(planner).set_up_planner(planner, state_dict, metadata, *rest)
 
     planner.set_up_planner = set_up_planner
     try:
-        plain(planner)
+        plain(state_dict, planner=planner)
     except BaseException:
         for _, state, template in states:
             _replace(state, template)
@@ -68,6 +71,28 @@ def load(plain: Callable[..., None], state_dict: Stored, planner: Any) -> None:
     for _, state, template in states:
         loaded = unpacked(state, _is_per_rank(template))
         _replace(state, dict.fromkeys(own_keys(template)) | loaded)
+
+
+def _check(template: Stored, saved: dict[Path, Any], read: Callable[[Path], Any]) -> None:
+    """Before the load, which overwrites the model's and the optimizer's own tensors."""
+    keys = own_keys(template)
+    if name := _name_to_read({path[0] for path in saved}, _is_per_rank(template)):
+        (stored,) = read((name, "layout"))
+    else:
+        stored = {}
+        for path in saved:
+            if path[0] in keys and path[1:] in (("version",), ("local_steps",)):
+                stored.setdefault(path[0], {})[path[1]] = read(path)
+    for key in set(keys).intersection(stored):
+        own = template[key]
+        check_fits(stored[key], own.get("per_rank", True), own.get("outer") is not None)
+
+
+def _read(plain: Callable[..., None], prefix: Path, path: Path) -> Any:
+    name = ".".join(map(str, prefix + path))
+    box = {name: None}
+    plain(box, process_group=None, coordinator_rank=0, no_dist=True)
+    return box[name]
 
 
 def _request(template: Stored, saved: dict[Path, Any]) -> Stored:

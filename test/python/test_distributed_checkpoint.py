@@ -1,0 +1,339 @@
+"""DistributedOptimizer with torch.distributed.checkpoint, in each way that people call it."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    get_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
+from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+from reference import assert_same_on_all_ranks, bits
+from torch_adasum import DistributedOptimizer
+from training import (
+    OPS,
+    Network,
+    Simulation,
+    adam,
+    assert_close,
+    collectives_so_far,
+    nesterov,
+    prepare,
+    train,
+)
+
+pytestmark = pytest.mark.transports("shared")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return str(tmp_path / "checkpoint")
+
+
+class ByName:
+    """As torch's tutorial has it."""
+
+    def __init__(self, model, optimizer, **options):
+        self.pair, self.options = (model, optimizer), StateDictOptions(**options)
+
+    def state_dict(self):
+        return dict(
+            zip(["model", "optim"], get_state_dict(*self.pair, options=self.options), strict=True)
+        )
+
+    def load_state_dict(self, state):
+        set_state_dict(
+            *self.pair,
+            model_state_dict=state["model"],
+            optim_state_dict=state["optim"],
+            options=self.options,
+        )
+
+
+class ByIndex:
+    def __init__(self, model, optimizer):
+        self.parts = {"model": model, "optim": optimizer}
+
+    def state_dict(self):
+        return {name: each.state_dict() for name, each in self.parts.items()}
+
+    def load_state_dict(self, state):
+        for name, each in self.parts.items():
+            each.load_state_dict(state[name])
+
+
+FORMS = {
+    "by name": lambda *pair: {"app": ByName(*pair)},
+    "flat": lambda *pair: {"app": ByName(*pair, flatten_optimizer_state_dict=True)},
+    "by index": lambda *pair: {"app": ByIndex(*pair)},
+    "objects": lambda model, optimizer: {"model": model, "optim": optimizer},
+}
+
+
+def fresh(op="adasum", **arguments):
+    return prepare(op, model=Network(seed=1), **arguments)[:2]
+
+
+def assert_go_on_alike(original, resumed):
+    for pair in original, resumed:
+        train(*pair, range(10, 15))
+    original[1].synchronize()
+    resumed[1].synchronize()
+    assert list(map(bits, resumed[0].parameters())) == list(map(bits, original[0].parameters()))
+    assert_same_on_all_ranks(*resumed[0].parameters())
+
+
+def two_weights(make, **arguments):
+    model = nn.ParameterList([torch.zeros(2)])
+    return model, DistributedOptimizer(make(model.parameters(), lr=1), **arguments)
+
+
+def step_along_own_axis(model, optimizer):
+    model[0].grad = -torch.eye(2)[dist.get_rank()]
+    optimizer.step()
+
+
+@pytest.mark.ranks(2)
+def test_moments_of_different_ranks_are_not_mixed(folder):
+    pair = two_weights(torch.optim.Adam)
+    step_along_own_axis(*pair)
+    dcp.save({"app": ByName(*pair)}, checkpoint_id=folder)
+    model, optimizer = two_weights(torch.optim.Adam)
+    dcp.load({"app": ByName(model, optimizer)}, checkpoint_id=folder)
+    step_along_own_axis(model, optimizer)
+    assert model[0].tolist() == pytest.approx([2, 2])
+
+
+@pytest.mark.ranks(2)
+def test_pending_steps_survive_get_and_set_state_dict():
+    pair = two_weights(torch.optim.SGD, sync_every=2)
+    step_along_own_axis(*pair)
+    model, optimizer = two_weights(torch.optim.SGD, sync_every=2)
+    ByName(model, optimizer).load_state_dict(ByName(*pair).state_dict())
+    for _ in range(3):
+        step_along_own_axis(model, optimizer)
+    assert model[0].tolist() == [4, 4]
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    ("op", "sync_every", "outer", "steps"),
+    [
+        ("adasum", 1, None, 2),
+        ("adasum", 1, None, 0),
+        ("adasum", 3, nesterov, 6),
+        ("adasum", 3, adam, 4),
+        ("avg", 1, None, 2),
+        ("avg", 3, None, 4),
+    ],
+)
+def test_resuming_continues_bit_for_bit(folder, form, op, sync_every, outer, steps):
+    warnings.filterwarnings("error", "adasum")
+    original = prepare(op, sync_every=sync_every, outer=outer)[:2]
+    train(*original, range(steps))
+    dcp.save(FORMS[form](*original), checkpoint_id=folder)
+    new, used = (fresh(op, sync_every=sync_every, outer=outer) for _ in range(2))
+    train(*used, range(5))
+    for resumed in new, used:
+        dcp.load(FORMS[form](*resumed), checkpoint_id=folder)
+        assert_go_on_alike(copy.deepcopy(original), resumed)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("form", [ByName, ByIndex])
+def test_dicts_that_the_user_gets_and_sets(folder, form):
+    original, resumed = prepare(sync_every=2)[:2], fresh(sync_every=2)
+    train(*original, range(3))
+    state = form(*original).state_dict()
+    keys = list(state["optim"])
+    dcp.save(state, checkpoint_id=folder)
+    assert list(state["optim"]) == keys
+
+    state = form(*resumed).state_dict()
+    dcp.load(state, checkpoint_id=folder)
+    form(*resumed).load_state_dict(state)
+    assert_go_on_alike(original, resumed)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("kind", ["thread", "process"])
+def test_training_goes_on_during_an_async_save(folder, kind):
+    original, resumed = (make(sync_every=2, outer=nesterov)[:2] for make in (prepare, fresh))
+    train(*original, range(3))
+    at_the_save = copy.deepcopy(original)
+    saving = dcp.async_save(
+        {"app": ByName(*original)},
+        checkpoint_id=folder,
+        process_group=dist.new_group(),
+        async_checkpointer_type=AsyncCheckpointerType(kind),
+    )
+    train(*original, range(3, 6))
+    saving.result()
+    dcp.load({"app": ByName(*resumed)}, checkpoint_id=folder)
+    assert_go_on_alike(at_the_save, resumed)
+
+
+@pytest.mark.ranks(2)
+def test_getting_the_state_before_the_first_step_has_no_effect(rank):
+    model, optimizer, simulation = prepare(sync_every=2)
+    before = collectives_so_far()
+    if rank == 0:
+        assert get_optimizer_state_dict(model, optimizer)["state"]["gain"]["exp_avg"] == 0
+    assert collectives_so_far() == before
+    train(model, optimizer, range(4), simulation)
+    simulation.check(model)
+
+
+def save_and_return_states(folder, steps):
+    model, optimizer, _ = prepare(sync_every=2)
+    train(model, optimizer, range(steps))
+    dcp.save({"app": ByName(model, optimizer)}, checkpoint_id=folder)
+    torch.save(ByIndex(model, optimizer).state_dict(), f"{folder}/{dist.get_rank()}.pt")
+
+
+def resume_both_ways(folder, before):
+    from_dcp, from_file = fresh(sync_every=2), fresh(sync_every=2)
+    dcp.load({"app": ByName(*from_dcp)}, checkpoint_id=folder)
+    ByIndex(*from_file).load_state_dict(torch.load(f"{folder}/{dist.get_rank() % before}.pt"))
+    assert_go_on_alike(from_file, from_dcp)
+
+
+@pytest.mark.parametrize(("before", "after"), [(2, 3), (3, 2), (1, 2), (2, 1)])
+@pytest.mark.parametrize("steps", [2, 3])
+def test_on_another_number_of_ranks_each_takes_a_whole_state(workers, folder, before, after, steps):
+    workers.run(before, save_and_return_states, {"folder": folder, "steps": steps})
+    workers.run(after, resume_both_ways, {"folder": folder, "before": before})
+
+
+@pytest.mark.ranks(2)
+def test_a_plain_optimizer_gets_rank_0s_whole_state(folder):
+    save_and_return_states(folder, 2)
+    model = Network(seed=1)
+    plain = adam(model.parameters())
+    dcp.load({"app": ByName(model, plain)}, checkpoint_id=folder)
+    expected = torch.load(f"{folder}/0.pt")["optim"]["state"]
+    torch.testing.assert_close(plain.state_dict()["state"], expected, rtol=0, atol=0)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("form", ["by name", "objects"])
+def test_resuming_from_a_plain_optimizer(folder, form):
+    model = Network()
+    plain = adam(model.parameters())
+    model(0, 0).backward()
+    plain.step()
+    dcp.save(FORMS[form](model, plain), checkpoint_id=folder)
+    simulation = Simulation(model, adam)
+    for each in simulation.optimizers:
+        each.load_state_dict(copy.deepcopy(plain.state_dict()))
+
+    resumed = fresh()
+    with pytest.warns(UserWarning, match="sound if a plain optimizer wrote it"):
+        dcp.load(FORMS[form](*resumed), checkpoint_id=folder)
+    train(*resumed, range(2), simulation)
+    simulation.check(resumed[0])
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("steps", [2, 3])
+def test_a_checkpoint_converted_to_one_file(folder, rank, steps):
+    original, resumed = prepare(sync_every=2)[:2], fresh(sync_every=2)
+    train(*original, range(steps))
+    dcp.save({"app": ByName(*original)}, checkpoint_id=folder)
+    dcp_to_torch_save(folder, f"{folder}/{rank}.pt")
+    ByName(*resumed).load_state_dict(torch.load(f"{folder}/{rank}.pt")["app"])
+    if steps == 3:  # torch sets the model last, so all ranks get the same pending steps
+        original[0].load_state_dict(torch.load(f"{folder}/{rank}.pt")["app"]["model"])
+    assert_go_on_alike(original, resumed)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("steps", [2, 3])
+def test_a_full_state_from_rank_0_gives_equal_replicas(rank, steps):
+    original, resumed, expected = (fresh(sync_every=2, outer=nesterov) for _ in range(3))
+    train(*original, range(steps))
+    state = ByName(*original, full_state_dict=True, cpu_offload=True).state_dict()
+    given = copy.deepcopy(state) if rank == 0 else {"model": {}, "optim": {}}
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    set_model_state_dict(resumed[0], given["model"], options=options)
+    set_optimizer_state_dict(*resumed, given["optim"], options=options)
+
+    box = [ByIndex(*original).state_dict()]
+    dist.broadcast_object_list(box)
+    ByIndex(*expected).load_state_dict(copy.deepcopy(box[0]))
+    assert_go_on_alike(expected, resumed)
+
+
+@pytest.mark.ranks(2)
+def test_several_optimizers_of_which_one_is_sharded(rank, folder):
+    def make():
+        torch.manual_seed(0)
+        model = nn.Sequential(*(nn.Linear(3, 3) for _ in range(3)))
+        fully_shard(model[1], mesh=init_device_mesh("cpu", (2,)))
+        first, sharded, last = (adam(each.parameters()) for each in model)
+        return model, [DistributedOptimizer(first), sharded, DistributedOptimizer(last, OPS["avg"])]
+
+    def step(model, optimizers):
+        model.zero_grad()
+        model(torch.eye(3)[rank : rank + 1]).square().sum().backward()
+        for each in optimizers:
+            each.step()
+        return bits(model(torch.eye(3)))
+
+    original, resumed = make(), make()
+    step(*original)
+    dcp.save({"app": ByName(*original)}, checkpoint_id=folder)
+    dcp.load({"app": ByName(*resumed)}, checkpoint_id=folder)
+    assert [step(*resumed) for _ in range(2)] == [step(*original) for _ in range(2)]
+
+
+@pytest.mark.ranks(2)
+def test_ranks_may_have_state_for_different_layers(rank, folder):
+    original, resumed = prepare()[:2], fresh()
+    original[0](rank, 0, use_extra=rank == 1).backward()
+    original[1].step()
+    dcp.save({"app": ByIndex(*original)}, checkpoint_id=folder)
+    dcp.load({"app": ByIndex(*resumed)}, checkpoint_id=folder)
+    assert_go_on_alike(original, resumed)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    ("op", "sync_every", "message"),
+    [("adasum", 2, "holds an outer optimizer's"), ("avg", 1, "never reduced")],
+)
+def test_a_refused_load_changes_nothing(folder, form, op, sync_every, message):
+    saved = prepare(sync_every=2, outer=nesterov)[:2]
+    train(*saved, range(3))
+    dcp.save(FORMS[form](*saved), checkpoint_id=folder)
+    model, optimizer = fresh(op, sync_every=sync_every)
+    train(model, optimizer, range(5, 7))
+    untouched = copy.deepcopy((model, optimizer))
+    with pytest.raises(dcp.CheckpointException, match=message):
+        dcp.load(FORMS[form](model, optimizer), checkpoint_id=folder)
+    assert_go_on_alike(untouched, (model, optimizer))
+
+
+@pytest.mark.ranks(2)
+def test_the_model_alone_can_be_read(folder):
+    model, optimizer, _ = prepare()
+    train(model, optimizer, range(2))
+    dcp.save(FORMS["objects"](model, optimizer), checkpoint_id=folder)
+    other = Network(seed=1)
+    dcp.load({"model": other}, checkpoint_id=folder)
+    assert_close(other, model, 0)
