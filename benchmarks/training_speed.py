@@ -30,14 +30,18 @@ BASELINES = {
 }
 
 
-def make_step(name: str, batch: int) -> Callable[[], None]:
+def make_model() -> nn.Module:
     torch.manual_seed(0)
-    model: nn.Module = nn.Sequential(
+    return nn.Sequential(
         *(
             nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH), nn.ReLU())
             for _ in range(DEPTH)
         )
     )
+
+
+def make_step(name: str, batch: int) -> Callable[[], None]:
+    model = make_model()
     group = dist.new_group(backend="gloo") if name in BASELINES.values() else dist.group.WORLD
     if BASELINES[name] == STOCK_FSDP:
         for module in [*model, model]:

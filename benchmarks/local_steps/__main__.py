@@ -12,14 +12,19 @@ from pathlib import Path
 import torch
 
 from benchmarks.attach.tasks import TASKS
-from benchmarks.local_steps.training import ADASUM, AVG, NORMALIZED, Run, perform
+from benchmarks.local_steps.training import (
+    ADASUM,
+    AVG,
+    NORMALIZED,
+    RATES,
+    RECOMMENDED,
+    Run,
+    perform,
+)
 from benchmarks.sweep import Search, cell, remembering
 
-# What benchmarks.attach finds best on one rank.
-RATES = {"transformer": 0.0085, "lenet": 0.0085, "minilm": 0.0002, "minilm-lora": 0.0028}
 OUTER_RATES = [0.25, 0.35, 0.5, 0.7, 1.0, 1.4, 2.0, 2.8, 4.0]
 OUTER_MOMENTA = [0.0, 0.3, 0.5, 0.7, 0.9]
-RECOMMENDED = {"outer_rate": 0.7, "outer_momentum": 0.5}
 
 
 def outer_settings_around(run: Run) -> list[Run]:

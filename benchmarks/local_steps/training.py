@@ -16,6 +16,9 @@ from benchmarks.sweep import Losses, on_ranks
 
 RANKS = 8
 AVG, ADASUM, NORMALIZED = "AVG", "ADASUM", "ADASUM, normalized"
+# What benchmarks.attach finds best on one rank.
+RATES = {"transformer": 0.0085, "lenet": 0.0085, "minilm": 0.0002, "minilm-lora": 0.0028}
+RECOMMENDED = {"outer_rate": 0.7, "outer_momentum": 0.5}
 
 
 class Run(NamedTuple):
@@ -27,8 +30,8 @@ class Run(NamedTuple):
     seed: int = 0
 
 
-def adamw(model: nn.Module, rate: float) -> torch.optim.Optimizer:
-    return torch.optim.AdamW(model.parameters(), rate, fused=True)
+def adamw(model: nn.Module, rate: float, momentum: float = 0.9) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(model.parameters(), rate, (momentum, 0.999), fused=True)
 
 
 def with_local_steps(model: nn.Module, run: Run) -> adasum.DistributedOptimizer:
@@ -60,7 +63,8 @@ def steps(
 
 
 def own_samples(task: Task, batches: int) -> torch.Tensor:
-    order = torch.randperm(len(task.train[0]))[: batches * task.batch]
+    needed, there = batches * task.batch, len(task.train[0])
+    order = torch.cat([torch.randperm(there) for _ in range(0, needed, there)])[:needed]
     return order.view(-1, dist.get_world_size(), task.batch)[:, dist.get_rank()]
 
 

@@ -29,6 +29,16 @@ def test_the_example_learns(tmp_path, name, insight):
         assert number_after(insight) > 0
 
 
+def test_the_example_of_local_steps_learns_and_resumes_exactly(tmp_path):
+    def loss(*options):
+        output = torchrun(tmp_path, 2, EXAMPLES / "local_steps.py", *options).stdout
+        return float(re.search(r"^loss (\S+)", output, re.MULTILINE)[1])
+
+    whole = loss()
+    assert whole < 0.2 < loss("--checkpoint", "saved", "--steps", 32)
+    assert loss("--checkpoint", "saved") == whole
+
+
 def test_the_demo_of_attach_beats_the_untuned_mean(tmp_path):
     output = torchrun(tmp_path, 4, EXAMPLES / "adamw.py").stdout
     attached, mean = map(float, re.findall(r", untuned +(\S+)", output))
