@@ -92,7 +92,7 @@ def test_resuming_from_a_plain_optimizer(rank):
 def test_the_stored_format():
     model, optimizer, _ = prepare(sync_every=2)
     empty = {"version": 2, "local_steps": 0, "agreed": {}, "local": {}}
-    empty |= {"per_rank": True, "started": False, "outer": None}
+    empty |= {"per_rank": True, "stateless": list(range(7)), "outer": None}
     assert optimizer.state_dict().keys() == {"state", "param_groups", "adasum"}
     assert optimizer.state_dict()["adasum"] == empty
 
@@ -101,7 +101,7 @@ def test_the_stored_format():
     local = dict(enumerate(each.detach().clone() for each in model.parameters()))
     train(model, optimizer, range(3))
     expected = {"local_steps": 1, "agreed": dict(enumerate(Network().parameters())), "local": local}
-    torch.testing.assert_close(stored, empty | expected | {"started": True}, rtol=0, atol=0)
+    torch.testing.assert_close(stored, empty | expected | {"stateless": []}, rtol=0, atol=0)
 
 
 def state_with_pending_steps():
@@ -135,12 +135,13 @@ def test_a_state_that_does_not_fit_is_refused_and_changes_nothing():
         ({"local": local | {99: local[0]}}, "parameter 99 .* no such parameter"),
         ({"local": dict(list(local.items())[:-1])}, "parameter 6 has a value, but none in 'local'"),
         ({"local": None}, "must be dicts"),
-        ({"outer": own["outer"] | {"param_groups": []}}, "different number of parameter groups"),
+        ({"outer": own["outer"] | {"param_groups": []}}, r"groups of sizes \[\], but here"),
     ]:
         assert_refused(state | {"adasum": own | change}, message)
-    for field in sorted(own.keys() - {"version"}):
+    for field in sorted(own.keys() - {"version", "outer_class"}):
         assert_refused(state | {"adasum": {k: own[k] for k in own.keys() - {field}}}, "lacks")
     assert_refused(state | {"param_groups": []}, "different number of parameter groups")
+    assert_refused(state, "outer optimizer is SGD, but here it is AdamW", outer=adam)
     assert_refused(state, "holds an outer optimizer's", outer=None)
     assert_refused(state, r"never reduced.*synchronize\(\)", "avg", outer=None)
 

@@ -31,6 +31,7 @@ from training import (
     assert_close,
     collectives_so_far,
     nesterov,
+    on_the_first_only,
     prepare,
     train,
 )
@@ -302,26 +303,33 @@ def test_several_optimizers_of_which_one_is_sharded(rank, folder):
 
 
 @pytest.mark.ranks(2)
-def test_ranks_may_have_state_for_different_layers(rank, folder):
+@pytest.mark.parametrize("form", FORMS)
+def test_ranks_may_have_state_for_different_layers(rank, folder, form):
     original, resumed = prepare()[:2], fresh()
     original[0](rank, 0, use_extra=rank == 1).backward()
     original[1].step()
-    dcp.save({"app": ByIndex(*original)}, checkpoint_id=folder)
-    dcp.load({"app": ByIndex(*resumed)}, checkpoint_id=folder)
+    resumed[0](rank, 0, use_extra=rank == 0).backward()
+    resumed[1].step()
+    dcp.save(FORMS[form](*original), checkpoint_id=folder)
+    dcp.load(FORMS[form](*resumed), checkpoint_id=folder)
     assert_go_on_alike(original, resumed)
 
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize(
-    ("op", "sync_every", "message"),
-    [("adasum", 2, "holds an outer optimizer's"), ("avg", 1, "never reduced")],
+    ("op", "sync_every", "outer", "message"),
+    [
+        ("adasum", 2, None, "holds an outer optimizer's"),
+        ("adasum", 2, on_the_first_only, r"groups of sizes \[7\], but here of \[1\]"),
+        ("avg", 1, None, "never reduced"),
+    ],
 )
-def test_a_refused_load_changes_nothing(folder, form, op, sync_every, message):
+def test_a_refused_load_changes_nothing(folder, form, op, sync_every, outer, message):
     saved = prepare(sync_every=2, outer=nesterov)[:2]
     train(*saved, range(3))
     dcp.save(FORMS[form](*saved), checkpoint_id=folder)
-    model, optimizer = fresh(op, sync_every=sync_every)
+    model, optimizer = fresh(op, sync_every=sync_every, outer=outer)
     train(model, optimizer, range(5, 7))
     untouched = copy.deepcopy((model, optimizer))
     with pytest.raises(dcp.CheckpointException, match=message):
@@ -337,3 +345,86 @@ def test_the_model_alone_can_be_read(folder):
     other = Network(seed=1)
     dcp.load({"model": other}, checkpoint_id=folder)
     assert_close(other, model, 0)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(("saved", "loaded"), [("objects", ByName), ("by name", None)])
+def test_a_state_may_be_loaded_in_the_other_form(folder, saved, loaded):
+    def make(seed):
+        model = Network(seed)
+        model.early_alias = model.gain
+        return prepare(model=model, sync_every=2, outer=nesterov)[:2]
+
+    original, resumed = make(0), make(1)
+    train(*original, range(3))
+    objects = [FORMS["objects"](*pair) for pair in (original, resumed)]
+    dcp.save(objects[0] if loaded else ByName(*original).state_dict(), checkpoint_id=folder)
+    state = ByName(*resumed).state_dict() if loaded else objects[1]
+    dcp.load(state, checkpoint_id=folder)
+    if loaded:
+        ByName(*resumed).load_state_dict(state)
+    assert_go_on_alike(original, resumed)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("form", ["by name", "flat"])
+def test_by_name_the_optimizers_may_list_parameters_in_another_order(folder, form):
+    def backwards(make):
+        return lambda parameters: make(list(parameters)[::-1])
+
+    original = prepare(sync_every=2, outer=nesterov)[:2]
+    resumed = fresh(make=backwards(adam), sync_every=2, outer=backwards(nesterov))
+    train(*original, range(3))
+    dcp.save(FORMS[form](*original), checkpoint_id=folder)
+    dcp.load(FORMS[form](*resumed), checkpoint_id=folder)
+    for pair in original, resumed:
+        train(*pair, range(3))
+    assert_close(resumed[0], original[0])  # the order of layers changes the rounding
+
+
+@pytest.mark.ranks(2)
+def test_saving_without_collectives(folder):
+    original, resumed = prepare()[:2], fresh()
+    train(*original, range(2))
+    dcp.save(FORMS["objects"](*original), checkpoint_id=folder, use_collectives=False)
+    dist.barrier()
+    dcp.load(FORMS["objects"](*resumed), checkpoint_id=folder)
+    assert_go_on_alike(original, resumed)
+
+
+@pytest.mark.ranks(2)
+def test_a_shared_state_that_holds_numbers_and_lists(rank, folder):
+    def make():
+        return fresh("avg", make=lambda each: torch.optim.LBFGS(each, 0.1, max_iter=3))
+
+    def step(model, optimizer):
+        def closure():
+            optimizer.zero_grad()
+            loss = model(rank, 0)
+            loss.backward()
+            return loss
+
+        return optimizer.step(closure).item()
+
+    original, resumed = make(), make()
+    for model, _ in original, resumed:
+        model.to(memory_format=torch.contiguous_format)
+    step(*original)
+    dcp.save(FORMS["objects"](*original), checkpoint_id=folder)
+    dcp.load(FORMS["objects"](*resumed), checkpoint_id=folder)
+    assert [step(*resumed) for _ in range(2)] == [step(*original) for _ in range(2)]
+
+
+@pytest.mark.ranks(2)
+def test_listing_the_outer_optimizer_too_warns_that_it_loses_its_state(folder):
+    def make():
+        model = Network()
+        outer = nesterov(model.parameters())
+        optimizer = DistributedOptimizer(adam(model.parameters()), outer_optimizer=outer)
+        return {"model": model, "optimizer": optimizer, "outer": outer}
+
+    state = make()
+    train(state["model"], state["optimizer"], range(2))
+    dcp.save(state, checkpoint_id=folder)
+    with pytest.warns(UserWarning, match="erases the outer optimizer's state"):
+        dcp.load(make(), checkpoint_id=folder)

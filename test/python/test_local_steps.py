@@ -12,7 +12,18 @@ from torch.distributed.algorithms.join import Join
 
 from reference import assert_same_on_all_ranks, bits
 from torch_adasum import DistributedOptimizer
-from training import OPS, Network, adam, assert_close, nesterov, on_batch, prepare, sgd, train
+from training import (
+    OPS,
+    Network,
+    adam,
+    assert_close,
+    nesterov,
+    on_batch,
+    on_the_first_only,
+    prepare,
+    sgd,
+    train,
+)
 
 
 def moved_by(change, **arguments):
@@ -57,9 +68,6 @@ def test_the_recommended_setting_follows_the_definition():
 @pytest.mark.ranks(3)
 def test_any_outer_optimizer_and_used_layers_follow_the_definition(rank, size):
     each_rank = st.lists(st.sets(st.integers(0, 2)), min_size=size, max_size=size)
-
-    def on_the_first_only(parameters):
-        return nesterov(list(parameters)[:1])
 
     @settings(max_examples=40)
     @given(
@@ -135,7 +143,7 @@ def test_bad_settings_are_refused(rank):
         ({"outer_optimizer": torch.optim.SGD}, TypeError, "must be a plain torch optimizer"),
         ({"outer_optimizer": plain}, ValueError, "a second optimizer"),
         ({"outer_optimizer": torch.optim.LBFGS([model.gain])}, TypeError, "LBFGS"),
-        ({"outer_optimizer": sgd(Network().parameters())}, ValueError, "not on a copy"),
+        ({"outer_optimizer": sgd(Network().parameters())}, ValueError, "not copies of them"),
         ({"outer_optimizer": sgd([model.gain]) if rank else None}, ValueError, "outer_optimizer"),
     ]:
         with pytest.raises(error, match=message):
@@ -186,3 +194,20 @@ def test_under_join_the_hook_may_call_a_collective(rank, op, sync_every):
     assert len(set(seen)) == 3
     assert seen[-1] == bits(model.gain)
     assert_same_on_all_ranks(*model.parameters())
+
+
+@pytest.mark.transports("shared")
+@pytest.mark.ranks(2)
+def test_a_finished_rank_that_evaluates_does_not_count_in_the_mean(rank):
+    class WithModes(torch.optim.SGD):
+        def eval(self):
+            pass
+
+    weight = nn.Parameter(torch.zeros(()))
+    optimizer = DistributedOptimizer(WithModes([weight], lr=1), OPS["avg"], sync_every=2)
+    optimizer.register_reduction_hook(lambda _: optimizer.eval())
+    weight.grad = -torch.ones(())
+    with Join([optimizer]):
+        for _ in range([2, 8][rank]):
+            optimizer.step()
+    assert weight == 8

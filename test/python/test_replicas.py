@@ -108,11 +108,19 @@ def test_a_checksum_sees_bits_and_places_but_not_strides(checksum, shape, dtype,
         assert (checksum([first, changed.view(shape)]) == expected) == same
 
 
+def test_the_gpus_checksum_sees_a_whole_layer_negated():
+    for dtype in FLOATING:
+        layer = torch.randn(1024, 1022, dtype=dtype)
+        assert group_checksum([layer]) != group_checksum([-layer])
+
+
 def with_buffers():
     model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
     model.register_buffer("projection", torch.randn(2, 3, dtype=torch.float64).T)
     model.register_buffer("mask", torch.rand(7) < 0.5, persistent=False)
     model.register_buffer("positions", torch.randperm(9).expand(2, 9))
+    with torch.inference_mode():
+        model.register_buffer("cache", torch.randn(2))
     model.register_buffer("nothing", torch.empty(0, 2))
     return model
 

@@ -45,6 +45,10 @@ def nesterov(parameters):
     return torch.optim.SGD(parameters, 0.7, momentum=0.5, nesterov=True)
 
 
+def on_the_first_only(parameters):
+    return nesterov(list(parameters)[:1])
+
+
 class Simulation:
     """Plain optimizers on one copy of `model` for each rank."""
 

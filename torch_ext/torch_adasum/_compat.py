@@ -94,8 +94,8 @@ def wrap_distributed_checkpoint(
 
     def load_state_dict(*arguments: Any, **keywords: Any) -> None:
         call = inspect.signature(plain).bind(*arguments, **keywords).arguments
-        state, planner = call.pop("state_dict"), call.pop("planner", None)
-        load(functools.partial(plain, **call), state, planner)
+        given = [call.pop(name, None) for name in ("state_dict", "storage_reader", "planner")]
+        load(functools.partial(plain, **call), *given)
 
     loader._load_state_dict = load_state_dict
 

@@ -17,12 +17,13 @@ from torch_adasum._group.registry import backend_of
 from torch_adasum._optimizer import buffers as buffer_copies
 from torch_adasum._optimizer import dcp, loss_scale, outer, replicas
 from torch_adasum._optimizer.census import Census
-from torch_adasum._optimizer.checkpoint import KEY, Checkpoint, own_part, without_own
+from torch_adasum._optimizer.checkpoint import Checkpoint
 from torch_adasum._optimizer.dcp.by_rank import unpacked
 from torch_adasum._optimizer.gradients import reduce_gradients
 from torch_adasum._optimizer.grouping import Grouping
 from torch_adasum._optimizer.join import Joined
 from torch_adasum._optimizer.local_steps import LocalSteps
+from torch_adasum._optimizer.stored_fields import KEY, own_part, without_own
 from torch_adasum._reduction.channel import Channel, Tensors
 
 Closure = Callable[[], Any]
@@ -145,6 +146,8 @@ class DistributedOptimizer(Optimizer, Joinable):
         super().__setstate__({})
         self._reduction_hooks: OrderedDict[int, Callable[[Any], object]] = OrderedDict()
         self._looked_for_ddp = False
+        if self._outer is not None:
+            self._outer.register_load_state_dict_pre_hook(outer.warn_if_erased)
         dcp.install(_checkpoint_of)
 
     def __repr__(self) -> str:
@@ -262,6 +265,7 @@ class DistributedOptimizer(Optimizer, Joinable):
     def _step_then_reduce(self, parameters: Tensors, closure: Closure | None) -> Any:
         def remember() -> None:
             self._steps.remember([p for p in parameters if p.requires_grad or p.grad is not None])
+            self._steps.stepped = bool(self._steps.agreed)
 
         def evaluate() -> Any:
             loss = closure and closure()

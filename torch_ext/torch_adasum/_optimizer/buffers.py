@@ -33,7 +33,6 @@ def tensors_of(buffers: Buffers) -> Tensors:
     return list(buffers.buffers()) if isinstance(buffers, nn.Module) else buffers
 
 
-@torch.no_grad()
 def copy_from(source: int, buffers: Buffers, channel: Channel) -> None:
     by_device: dict[torch.device, Tensors] = {}
     for each in tensors_of(buffers):
@@ -54,6 +53,7 @@ def copy_from(source: int, buffers: Buffers, channel: Channel) -> None:
                 _overwrite(each, piece.view(each.dtype).view(each.shape))
 
 
+@torch.inference_mode()  # evaluation may have replaced a buffer with one that only this can write
 def _overwrite(buffer: torch.Tensor, value: torch.Tensor) -> None:
     # copy_() refuses an expanded tensor, such as the position numbers of many transformers.
     once = tuple(slice(1 if stride == 0 else None) for stride in buffer.stride())

@@ -1,4 +1,4 @@
-"""What DistributedOptimizer adds to the wrapped optimizer's stored state."""
+"""Saves and loads what DistributedOptimizer adds to the wrapped optimizer's state."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
@@ -9,57 +9,10 @@ from torch.optim import Optimizer
 
 from torch_adasum._optimizer.local_steps import LocalSteps
 from torch_adasum._optimizer.outer import parameters_of
+from torch_adasum._optimizer.stored_fields import KEY, VERSION, Stored, fitted
 from torch_adasum._stored import check_version
 
-KEY = "adasum"
-VERSION = 2
-_ADDED_IN_VERSION_2 = {"per_rank": True, "started": True, "outer": None}
-
-Stored = dict[str, Any]
-
-
-def key_beside(name: str) -> str:
-    """Where several optimizers share a dict, each goes by the name of its first parameter."""
-    return f"{KEY}:{name}"
-
-
-def own_keys(state_dict: Mapping[Any, Any]) -> list[str]:
-    return [
-        key
-        for key, value in state_dict.items()
-        if str(key).split(":")[0] == KEY and isinstance(value, dict) and "local_steps" in value
-    ]
-
-
-def own_part(state_dict: Stored) -> Stored | None:
-    """Of one optimizer's state, whether that is keyed by index or by name."""
-    names = (name for group in state_dict.get("param_groups", []) for name in group["params"])
-    return state_dict.get(key_beside(next(names, "")), state_dict.get(KEY))
-
-
-def without_own(state_dict: Stored) -> Stored:
-    keys = own_keys(state_dict)
-    return {key: value for key, value in state_dict.items() if key not in keys}
-
-
-def check_fits(stored: Stored, takes_local_steps: bool, has_outer: bool) -> None:
-    """What can be told without the state's tensors."""
-    check_version(stored, VERSION)
-    count = stored.get("local_steps")
-    if type(count) is not int or count < 0:
-        raise ValueError(
-            f"adasum: in this state, local_steps is {count!r}, but must be a whole number from 0 up"
-        )
-    if (count or stored.get("agreed")) and not takes_local_steps:
-        raise ValueError(
-            "adasum: this state holds local steps that were never reduced, but this optimizer "
-            "reduces gradients; call synchronize() before saving it"
-        )
-    if stored.get("outer") is not None and not has_outer:
-        raise ValueError(
-            "adasum: this state holds an outer optimizer's; pass outer_optimizer, or set the "
-            "state's field 'outer' to None to go on without it"
-        )
+_ADDED_IN_VERSION_2: Stored = {"per_rank": True, "stateless": [], "outer": None}
 
 
 class Checkpoint(NamedTuple):
@@ -67,6 +20,7 @@ class Checkpoint(NamedTuple):
     outer: Optimizer | None
     steps: LocalSteps
     takes_local_steps: bool
+    name_of: Callable[[torch.Tensor], str] | None = None
 
     def save(self) -> Stored:
         agreed = self.steps.agreed
@@ -78,30 +32,45 @@ class Checkpoint(NamedTuple):
             # A copy, since this memory is used again after the next reduction.
             "agreed": {index: agreed[each].to("cpu", copy=True) for index, each in moving.items()},
             "local": {index: each.detach().to("cpu", copy=True) for index, each in moving.items()},
-            "per_rank": self.takes_local_steps,
-            "started": bool(self.optimizer.state),
-            "outer": None if self.outer is None else self.outer.state_dict(),
+            **self.description(),
         }
 
+    def description(self) -> Stored:
+        state, parameters = self.optimizer.state, parameters_of(self.optimizer)
+        fields = {
+            "per_rank": self.takes_local_steps,
+            "stateless": [index for index, each in enumerate(parameters) if not state.get(each)],
+            "outer": None if self.outer is None else self.outer.state_dict(),
+        }
+        if self.outer is not None:
+            fields["outer_class"] = type(self.outer).__name__
+        if self.name_of:
+            fields["names"] = list(map(self.name_of, parameters))
+        if self.name_of and self.outer is not None:
+            fields["outer_names"] = list(map(self.name_of, parameters_of(self.outer)))
+        return fields
+
     @contextlib.contextmanager
-    def loading(self, stored: Stored | None) -> Iterator[None]:
+    def loading(self, stored: Stored | None) -> Iterator[Stored]:
         """The block loads the wrapped optimizer's part. If anything raises, nothing has changed."""
         if stored is None:
             stored = {"version": 1, "local_steps": 0, "agreed": {}, "local": {}}
         stored = self._checked(stored)
         undo = [snapshot(each) for each in (self.optimizer, self.outer) if each is not None]
         try:
-            yield
-            if self.outer is not None and stored["outer"] is not None:
-                self.outer.load_state_dict(stored["outer"])
+            yield stored
+            if self.outer is not None:
+                self.outer.state.clear()  # its momentum belongs to the training that was left
+                if stored["outer"] is not None:
+                    self.outer.load_state_dict(stored["outer"])
         except BaseException:
             for restore in undo:
                 restore()
             raise
-        if not stored["started"]:
-            self.optimizer.state.clear()
-        if self.outer is not None and stored["outer"] is None:
-            self.outer.state.clear()  # its momentum belongs to the training that was left
+        stateless = set(stored["stateless"])
+        for index, each in enumerate(parameters_of(self.optimizer)):
+            if index in stateless:
+                self.optimizer.state.pop(each, None)
         self._load_steps(stored)
 
     def _checked(self, stored: Stored) -> Stored:
@@ -112,7 +81,7 @@ class Checkpoint(NamedTuple):
         for field in ("local_steps", "agreed", "local", *_ADDED_IN_VERSION_2):
             if field not in stored:
                 raise ValueError(f"adasum: this state lacks the field {field!r}")
-        check_fits(stored, self.takes_local_steps, self.outer is not None)
+        stored = fitted(stored, self.description())
         self._check_values(stored, "agreed", "local")
         self._check_values(stored, "local", "agreed")
         return stored
@@ -141,6 +110,7 @@ class Checkpoint(NamedTuple):
             self.steps.remember([parameter.copy_(agreed)])
             parameter.copy_(stored["local"][index])
         self.steps.count = stored["local_steps"]
+        self.steps.stepped = bool(stored["local_steps"] and stored["agreed"])
 
 
 def snapshot(optimizer: Optimizer) -> Callable[[], None]:

@@ -1,5 +1,7 @@
 """Checksums of parameters, which depend on each element's bits and place, not on the strides."""
 
+from collections.abc import Iterator
+
 import torch
 
 from torch_adasum import _compat
@@ -7,7 +9,9 @@ from torch_adasum._native import C
 from torch_adasum._optimizer.grouping import Grouping
 from torch_adasum._reduction.channel import Tensors
 
-_ROW_BYTES = 4096
+# An odd number of words, so that negating them all, which flips their top bits, shows in the sum.
+_ROW_BYTES = 8 * 511
+_MOST_BYTES = 16 * 2**20
 _ODD = 0x2545F4914F6CDD1D
 
 
@@ -26,20 +30,31 @@ def checksums(tensors: Tensors, known: dict[torch.Tensor, int]) -> list[int]:
     known = known | dict(zip(unknown, C.checksums(unknown, []), strict=True))
     sums = [known[each] for each in tensors if each.is_cpu]
     if on_gpu := [each for each in tensors if not each.is_cpu]:
-        groups = Grouping(None, []).split(on_gpu)
-        sums += torch.stack([group_checksum(group) for group in groups]).tolist()
+        sums += torch.stack(list(map(group_checksum, _in_groups(on_gpu)))).tolist()
     return sums
+
+
+def _in_groups(tensors: Tensors) -> Iterator[Tensors]:
+    """Each is copied, so a large tensor is cut."""
+    for group in Grouping(None, []).split(tensors):
+        if len(group) > 1:
+            yield group
+        else:
+            yield from ([piece] for piece in as_bytes(group[0]).split(_MOST_BYTES))
 
 
 def group_checksum(group: Tensors) -> torch.Tensor:
     """In a few kernels, and in integers, so that the order of a sum does not matter."""
     pieces = [as_bytes(each) for each in group]
     padding = pieces[0].new_zeros(-sum(map(len, pieces)) % _ROW_BYTES)
-    words = torch.cat([*pieces, padding]).view(torch.int32).view(-1, _ROW_BYTES // 4)
+    words = torch.cat([*pieces, padding]).view(torch.int64).view(-1, _ROW_BYTES // 8)
     # An element that moves changes its row or its column.
     sums = torch.cat([words.sum(0), words.sum(1)])
-    weights = torch.arange(1, len(sums) + 1, device=sums.device) * _ODD
-    return (sums * (weights ^ weights >> 29 | 1)).sum()
+    mixed = sums + torch.arange(len(sums), device=sums.device) * _ODD
+    for _ in range(2):  # a product spreads bits upwards, and a shift downwards
+        mixed *= _ODD
+        mixed ^= mixed >> 32 & 0xFFFFFFFF
+    return mixed.sum()
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:

@@ -20,6 +20,7 @@ class LocalSteps:
 
     Attributes:
         count: how many there were, including those that a joined rank only watched.
+        stepped: whether this rank took any of them.
         agreed: the value at the last reduction of each parameter that may have moved since.
     """
 
@@ -27,6 +28,7 @@ class LocalSteps:
         self._channel = channel
         self._grouping = grouping
         self.count = 0
+        self.stepped = False
         self.agreed: dict[torch.Tensor, torch.Tensor] = {}
         self._checksums: dict[torch.Tensor, int] = {}  # of the agreed values on the CPU
         # Kept between steps, because touching fresh memory costs more than the arithmetic.
@@ -34,7 +36,7 @@ class LocalSteps:
         self._buffers: dict[object, torch.Tensor] = {}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _checksums={})
+        vars(self).update({"stepped": bool(state["agreed"])} | state, _checksums={})
 
     @torch.no_grad()
     def remember(self, parameters: Tensors) -> None:
@@ -57,7 +59,7 @@ class LocalSteps:
 
     def forget(self) -> None:
         self._spare.update(self.agreed)
-        self.count, self.agreed, self._checksums = 0, {}, {}
+        self.count, self.stepped, self.agreed, self._checksums = 0, False, {}, {}
 
     @torch.no_grad()
     def combine(self, parameters: Tensors, outer_optimizer: Optimizer | None) -> Census:
@@ -75,10 +77,13 @@ class LocalSteps:
                 else:
                     torch.add(self.agreed[each], change, out=each)
 
+        if not self.stepped:  # what an optimizer's eval() and train() left is only rounding
+            self._go_back()
+            self.forget()
         try:
             census = take_census(
                 self._channel,
-                bool(self.agreed),
+                self.stepped,
                 [each in self.agreed for each in parameters],
                 [self.agreed.get(each, each) for each in parameters],
                 self._checksums,
@@ -93,14 +98,17 @@ class LocalSteps:
                     apply,
                 )
         except BaseException:
-            for parameter, agreed in self.agreed.items():
-                parameter.copy_(agreed)
+            self._go_back()
             raise
         finally:
             self.forget()
         if outer_optimizer is not None and gradients:
             outer.step(outer_optimizer, gradients)
         return census
+
+    def _go_back(self) -> None:
+        for parameter, agreed in self.agreed.items():
+            parameter.copy_(agreed)
 
     def _changes(self, group: Tensors, slot: int) -> Tensors:
         # Side by side in one buffer, they are sent without being packed first.

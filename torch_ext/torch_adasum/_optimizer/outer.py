@@ -1,5 +1,8 @@
 """The outer optimizer, which takes a reduction's combined change, negated, for a gradient."""
 
+import warnings
+from typing import Any
+
 import torch
 from torch.optim import LBFGS, Optimizer, SparseAdam
 
@@ -21,8 +24,18 @@ def check(outer: Optimizer, inner: Optimizer) -> None:
         if each not in known:
             raise ValueError(
                 f"adasum: parameter {index} of outer_optimizer is not one of the wrapped "
-                "optimizer's; make both on the same model, not on a copy"
+                "optimizer's; give it none but those, not copies of them"
             )
+
+
+def warn_if_erased(outer: Optimizer, state_dict: dict[str, Any]) -> None:
+    """A hook before its load. `dcp.load` reads no state for an optimizer that had none."""
+    if outer.state and not state_dict["state"]:
+        warnings.warn(
+            "adasum: this load erases the outer optimizer's state. That is saved and loaded with "
+            "the DistributedOptimizer's, so do not list the outer optimizer in a checkpoint too.",
+            stacklevel=1,
+        )
 
 
 def step(outer: Optimizer, gradients: dict[torch.Tensor, torch.Tensor]) -> None:

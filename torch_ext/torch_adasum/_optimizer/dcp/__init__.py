@@ -8,7 +8,7 @@ wrapped. They treat other optimizers as before.
 import functools
 
 from torch_adasum import _compat
-from torch_adasum._optimizer.dcp import by_name, by_rank
+from torch_adasum._optimizer.dcp import by_name, by_rank, loading
 
 
 @functools.cache
@@ -17,5 +17,5 @@ def install(find: by_name.Find) -> None:
         get_state=functools.partial(by_name.get_state, find),
         set_state=functools.partial(by_name.set_state, find),
         before_save=by_rank.packed,
-        load=by_rank.load,
+        load=loading.load,
     )

@@ -13,16 +13,10 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 
 from torch_adasum._compat import tree_map_only
-from torch_adasum._optimizer.checkpoint import (
-    KEY,
-    Checkpoint,
-    Stored,
-    key_beside,
-    snapshot,
-    without_own,
-)
+from torch_adasum._optimizer.checkpoint import Checkpoint, snapshot
 from torch_adasum._optimizer.dcp.by_rank import unpacked
 from torch_adasum._optimizer.outer import parameters_of
+from torch_adasum._optimizer.stored_fields import Stored, key_beside, own_part, without_own
 
 # None for an optimizer that is not ours.
 Find = Callable[[Optimizer], Checkpoint | None]
@@ -40,7 +34,8 @@ def get_state(
         pairs = zip(found, optimizers, strict=True)
         result = plain(model, tuple(ours.optimizer if ours else each for ours, each in pairs), info)
     for ours in filter(None, found if result else []):
-        result[_key_of(ours, info)] = _on_cpu(ours.save()) if info.cpu_offload else ours.save()
+        fields = _named(ours, info).save()
+        result[key_beside(fields["names"][0])] = _on_cpu(fields) if info.cpu_offload else fields
     return result
 
 
@@ -53,16 +48,38 @@ def set_state(
         if ours is None:
             plain(model, (each,), without_own(whole), info)
             continue
-        box = [whole.get(_key_of(ours, info), whole.get(KEY))]
+        ours, optimizer = _named(ours, info), ours.optimizer
+        box = [own_part(whole, ours.description()["names"])]
         if info.broadcast_from_rank0:
             box = _on_cpu(box)
             dist.broadcast_object_list(box)
-        with ours.loading(box[0]), _weights_kept(ours.optimizer):
-            plain(model, (ours.optimizer,), without_own(whole), info)
+        with ours.loading(box[0]) as stored:
+            # Torch loads only the kinds of state that it finds, or that its hidden step makes.
+            if not all(optimizer.state.get(p) for p in parameters_of(optimizer) if p.requires_grad):
+                optimizer.state.clear()
+            names = [info.fqn_param_mapping[p] for p in parameters_of(optimizer)]
+            filled = _filled(without_own(whole), names, set(stored["stateless"]))
+            with _weights_kept(optimizer):
+                plain(model, (optimizer,), filled, info)
 
 
-def _key_of(ours: Checkpoint, info: Any) -> str:
-    return key_beside(min(info.fqn_param_mapping[parameters_of(ours.optimizer)[0]]))
+def _filled(state: Stored, names: list[set[str]], stateless: set[int]) -> Stored:
+    """Torch wants a state for a layer that this rank has not used yet. It is dropped afterwards."""
+    missing = [name for index in stateless for name in names[index]]
+    if "state" in state:
+        by_index = any(isinstance(key, int) for key in state["state"])
+        empty: Stored = {} if by_index else {name: {} for name in missing}
+        return state | {"state": empty | state["state"]}
+    prefixes = tuple(f"state.{name}." for aliases in names for name in aliases)
+    kinds = {
+        key.rpartition(".")[2]: each for key, each in state.items() if key.startswith(prefixes)
+    }
+    return {f"state.{name}.{kind}": kinds[kind] for name in missing for kind in kinds} | state
+
+
+def _named(ours: Checkpoint, info: Any) -> Checkpoint:
+    # A tied parameter has several names.
+    return ours._replace(name_of=lambda each: str(min(info.fqn_param_mapping[each])))
 
 
 def _on_cpu(tree: Any) -> Any:
@@ -71,11 +88,16 @@ def _on_cpu(tree: Any) -> Any:
 
 @contextlib.contextmanager
 def _weights_kept(optimizer: Optimizer) -> Iterator[None]:
-    """The hidden step comes if there is no state. Its rate is 0, which not all optimizers heed."""
-    trained = [each.detach() for each in parameters_of(optimizer) if each.requires_grad]
-    kept = [] if optimizer.state else [(each, each.to("cpu", copy=True)) for each in trained]
+    """The hidden step comes if there is no state, and no gradient. Not all heed its rate of 0."""
+    parameters = [] if optimizer.state else parameters_of(optimizer)
+    gradients = [each.grad for each in parameters]
+    kept = {each: each.detach().to("cpu", copy=True) for each in parameters if each.requires_grad}
     try:
+        for each in parameters:
+            each.grad = None
         yield
     finally:
-        for each, value in kept:
+        for each, gradient in zip(parameters, gradients, strict=True):
+            each.grad = gradient
+        for each, value in kept.items():
             each.data.copy_(value)
