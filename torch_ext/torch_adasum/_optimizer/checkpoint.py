@@ -2,7 +2,8 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -15,7 +16,8 @@ from torch_adasum._stored import check_version
 _ADDED_IN_VERSION_2: Stored = {"per_rank": True, "stateless": [], "outer": None}
 
 
-class Checkpoint(NamedTuple):
+@dataclass(frozen=True)
+class Checkpoint:
     optimizer: Optimizer
     outer: Optimizer | None
     steps: LocalSteps

@@ -5,6 +5,7 @@ beside its result.
 """
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -79,7 +80,7 @@ def _filled(state: Stored, names: list[set[str]], stateless: set[int]) -> Stored
 
 def _named(ours: Checkpoint, info: Any) -> Checkpoint:
     # A tied parameter has several names.
-    return ours._replace(name_of=lambda each: str(min(info.fqn_param_mapping[each])))
+    return dataclasses.replace(ours, name_of=lambda each: str(min(info.fqn_param_mapping[each])))
 
 
 def _on_cpu(tree: Any) -> Any:
