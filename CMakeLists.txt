@@ -66,17 +66,21 @@ if(ADASUM_TORCH_DIR)
 
   find_sources(backend_sources
     backend/c10d backend/engine backend/group backend/grouped backend/standard backend/tensors
-    backend/watch transport/gloo transport/nccl transport/staged)
-  add_library(adasum_backend STATIC
-    ${backend_sources} csrc/backend/device/devices.cpp csrc/backend/device/fence.cpp)
+    backend/device backend/watch transport/gloo transport/nccl transport/staged)
+  list(FILTER backend_sources EXCLUDE REGEX "cuda.cpp$")
+  add_library(adasum_backend STATIC ${backend_sources})
   target_link_libraries(adasum_backend PUBLIC adasum_core torch)
 
-  add_library(_C MODULE csrc/backend/python/bindings.cpp csrc/backend/python/kernel_probe.cpp)
-  target_include_directories(_C SYSTEM PRIVATE ${ADASUM_PYTHON_INCLUDE})
-  target_link_libraries(_C PRIVATE adasum_backend -ltorch_python)
+  find_sources(binding_sources backend/python)
+  add_library(adasum_bindings OBJECT ${binding_sources})
+  target_include_directories(adasum_bindings SYSTEM PRIVATE ${ADASUM_PYTHON_INCLUDE})
+  target_link_libraries(adasum_bindings PRIVATE torch)
+
+  add_library(_C MODULE)
+  target_link_libraries(_C PRIVATE adasum_bindings adasum_backend -ltorch_python)
   set_target_properties(_C PROPERTIES PREFIX "" SUFFIX ${ADASUM_MODULE_SUFFIX})
   # Torch's headers take far longer to compile than the files that include them.
-  set_target_properties(adasum_backend _C PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  set_target_properties(adasum_backend adasum_bindings PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   install(TARGETS _C LIBRARY DESTINATION .)
 
   set(MPI_CXX_SKIP_MPICXX ON)
@@ -107,4 +111,7 @@ endif()
 
 if(ADASUM_TESTS)
   add_subdirectory(test/cpp EXCLUDE_FROM_ALL)
+  if(EXISTS ${ADASUM_TORCH_DIR}/../nvidia/cu13)
+    add_subdirectory(test/simulated_gpu EXCLUDE_FROM_ALL)
+  endif()
 endif()

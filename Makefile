@@ -23,6 +23,7 @@ CXX_FILES := $(shell find csrc test -regex '.*\.\(cpp\|h\|inc\|cu\|cuh\)')
 .PHONY: demo test lint format bench conformance test-gpu test-versions test-install packages
 .PHONY: test-multinode test-sanitizers test-arm convergence convergence-attach soak FORCE
 .PHONY: convergence-local slow-link checks build-core run-test run-cpp-tests run-python-tests run-lint
+.PHONY: simulated-gpu
 ifndef PARALLEL
 .NOTPARALLEL:
 endif
@@ -41,9 +42,16 @@ checks:
 	@$(MAKE) --no-print-directory $(VENV)/.package $(CHECKS:%=$(VENV)/.%) $(VENV)/.test
 	@$(MAKE) $(TOGETHER) $(CHECKS:%=run-%)
 
-build-core: packages $(VENV)/.tools
+$(BUILD)/.with-tests: | packages $(VENV)/.tools
 	cmake -S . -B $(BUILD) -G Ninja -DCMAKE_BUILD_TYPE=Release -DADASUM_TESTS=ON --log-level=WARNING
+	@touch $@
+
+build-core: packages $(BUILD)/.with-tests
 	nice cmake --build $(BUILD) --target core_tests
+
+# For tools/on-simulated-gpu.
+simulated-gpu: $(VENV)/.package $(VENV)/.test $(BUILD)/.with-tests
+	cmake --build $(BUILD) --target simulated_gpu
 
 run-test: run-cpp-tests run-python-tests
 

@@ -21,9 +21,11 @@ target_link_libraries(core_tests PRIVATE adasum_core test_main cuda_on_host)
 set_target_properties(core_tests PROPERTIES UNITY_BUILD ON)
 
 # The CUDA source itself, compiled for the host against stand-ins for CUDA's headers.
+add_library(host_cuda_headers INTERFACE)
+target_include_directories(host_cuda_headers INTERFACE . cuda_on_host)
+target_compile_options(host_cuda_headers INTERFACE -Wno-unknown-pragmas -fno-strict-aliasing -U_FORTIFY_SOURCE)
 add_library(cuda_on_host OBJECT cuda_on_host/cuda_device.cpp)
-target_include_directories(cuda_on_host PRIVATE cuda_on_host)
-target_compile_options(cuda_on_host PRIVATE -Wno-unknown-pragmas -fno-strict-aliasing -U_FORTIFY_SOURCE)
+target_link_libraries(cuda_on_host PRIVATE host_cuda_headers)
 
 if(ADASUM_TORCH_DIR)
   add_executable(stream_tests stream_test.cpp support/queue_device.cpp)

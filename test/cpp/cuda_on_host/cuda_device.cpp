@@ -1,6 +1,22 @@
 #include "kernels/cuda/cuda_device.cu"  // NOLINT(bugprone-suspicious-include): it is under test
 
+#include <mutex>
+
 #include "cuda_on_host/device.h"
+
+namespace {
+
+std::mutex oneLaunch;  // ranks are threads, and share the fibers
+int64_t launches = 0;
+
+}  // namespace
+
+bool launchOnHost(cudaStream_t /*stream*/, std::function<void()> kernel) {  // NOLINT(performance-*)
+  const std::scoped_lock lock(oneLaunch);
+  ++launches;
+  kernel();
+  return true;
+}
 
 namespace adasum::test {
 namespace {
@@ -28,7 +44,7 @@ std::unique_ptr<Device> makeCudaOnHost() {
 }
 
 int64_t cudaLaunchesOnHost() {
-  return Block::launches;
+  return launches;
 }
 
 }  // namespace adasum::test

@@ -11,7 +11,6 @@
 #include <cstring>
 #include <deque>
 #include <functional>
-#include <mutex>
 #include <stdexcept>
 #include <vector>
 
@@ -36,9 +35,6 @@ inline dim3 blockIdx;
 
 class Block {
  public:
-  static inline int64_t launches = 0;
-  static inline std::mutex oneLaunch;  // ranks are threads, and share the fibers
-
   static void run(unsigned threads, std::function<void()> kernel) {
     kernel_ = std::move(kernel);
     fibers_.resize(threads);
@@ -106,7 +102,7 @@ inline uint32_t __float_as_uint(float value) {
 // NOLINTEND(bugprone-reserved-identifier)
 
 using cudaStream_t = void*;
-enum cudaError_t : uint8_t { cudaSuccess };
+enum cudaError_t : uint8_t { cudaSuccess, cudaErrorLaunchFailure };
 
 struct cudaLaunchConfig_t {
   dim3 gridDim;
@@ -121,17 +117,21 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* /*attributes*/, Kernel /*k
   return cudaSuccess;
 }
 
-inline const char* cudaGetErrorString(cudaError_t /*error*/) {
-  return "no error";
+inline const char* hostErrorString(cudaError_t /*error*/) {
+  return "a simulated launch failure";
 }
+#define cudaGetErrorString hostErrorString  // the real runtime may be loaded too
+
+// Whoever compiles the kernels says when they run. Returns whether this one will.
+bool launchOnHost(cudaStream_t stream, std::function<void()> kernel);
 
 template <class Kernel, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, Kernel kernel,
                                const Arguments&... arguments) {
-  const std::scoped_lock lock(Block::oneLaunch);
-  ++Block::launches;
-  for (blockIdx.x = 0; blockIdx.x < config->gridDim.x; ++blockIdx.x) {
-    Block::run(config->blockDim.x, [&] { kernel(arguments...); });
-  }
-  return cudaSuccess;
+  const auto run = [=, grid = config->gridDim, block = config->blockDim] {
+    for (blockIdx.x = 0; blockIdx.x < grid.x; ++blockIdx.x) {
+      Block::run(block.x, [&] { kernel(arguments...); });
+    }
+  };
+  return launchOnHost(config->stream, run) ? cudaSuccess : cudaErrorLaunchFailure;
 }

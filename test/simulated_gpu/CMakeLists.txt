@@ -1,0 +1,43 @@
+# The headers are those that pip installed for torch, so no CUDA toolkit is needed.
+set(nvidia ${ADASUM_TORCH_DIR}/../nvidia)
+add_library(cuda_headers INTERFACE)
+target_include_directories(cuda_headers SYSTEM INTERFACE ${nvidia}/cu13/include ${nvidia}/nccl/include)
+include_directories(.)
+add_compile_options(-O1)
+
+# Preloaded under the real libraries' names, so that those are never loaded.
+function(add_stand_in name folder version)
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  add_library(${name} SHARED ${sources})
+  target_link_libraries(${name} PRIVATE cuda_headers Threads::Threads ${CMAKE_DL_LIBS})
+  set_target_properties(${name} PROPERTIES
+    OUTPUT_NAME ${folder} SOVERSION ${version} CXX_VISIBILITY_PRESET default UNITY_BUILD ON)
+endfunction()
+
+add_stand_in(simulated_cuda cuda 1)
+add_stand_in(simulated_nccl nccl 2)
+target_link_libraries(simulated_nccl PRIVATE simulated_cuda)
+set_source_files_properties(nccl/unmodelled.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+target_include_directories(simulated_nccl SYSTEM PRIVATE ${ADASUM_TORCH_DIR}/include)
+file(CREATE_LINK libcuda.so.1 ${CMAKE_CURRENT_BINARY_DIR}/libnvidia-ml.so.1 SYMBOLIC)
+
+add_library(simulated_aten MODULE torch/aten.cpp)
+target_link_libraries(simulated_aten PRIVATE simulated_cuda cuda_headers torch -lc10_cuda)
+
+# Our module twice more, from the objects that the package has: as built with nvcc, and without.
+add_library(our_kernels OBJECT torch/our_kernels.cpp)
+target_link_libraries(our_kernels PRIVATE host_cuda_headers)
+add_library(with_cuda MODULE ${PROJECT_SOURCE_DIR}/csrc/backend/device/cuda.cpp)
+target_link_libraries(with_cuda PRIVATE our_kernels simulated_cuda cuda_headers -lc10_cuda)
+add_library(without_cuda MODULE ${PROJECT_SOURCE_DIR}/csrc/backend/device/no_cuda.cpp)
+foreach(module with_cuda without_cuda)
+  target_link_libraries(${module} PRIVATE adasum_bindings adasum_backend -ltorch_python)
+  set_target_properties(${module} PROPERTIES PREFIX "")
+endforeach()
+
+# With this folder on its path, Python finds an entry point that torch calls when it is imported.
+set(metadata ${CMAKE_CURRENT_BINARY_DIR}/simulated_gpu-0.dist-info)
+file(WRITE ${metadata}/METADATA "Name: simulated_gpu\nVersion: 0\n")
+file(WRITE ${metadata}/entry_points.txt "[torch.backends]\nsimulated_gpu = simulated_gpu:install\n")
+
+add_custom_target(simulated_gpu DEPENDS simulated_nccl simulated_aten with_cuda without_cuda)

@@ -1,0 +1,138 @@
+// Devices and their contexts, as the runtime, the driver and NVML show them.
+#include "cuda/device.h"
+
+#include <unistd.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <cstring>
+#include <utility>
+
+namespace simulated {
+namespace {
+
+// Runtime API, "Device Management": each host thread has a current device, at first 0.
+thread_local int current = 0;
+thread_local cudaError_t lastError = cudaSuccess;
+std::atomic<uint64_t> contexts = 0;
+
+// Programming Guide, "Initialization"; torch's notes, "Poison fork in multiprocessing".
+void initialize() {
+  static const pid_t first = getpid();
+  if (first != getpid()) {
+    fault("CUDA was initialized before this process was forked");
+  }
+}
+
+}  // namespace
+
+int deviceCount() {
+  const char* setting = std::getenv("SIMULATED_GPU_COUNT");  // NOLINT(concurrency-mt-unsafe)
+  return std::stoi(setting != nullptr ? setting : "8");
+}
+
+int currentDevice() {
+  return current;
+}
+
+// Programming Guide, "Initialization": the first call that needs a context makes it.
+int useDevice() {
+  initialize();
+  contexts |= uint64_t{1} << current;
+  return current;
+}
+
+cudaError_t raise(cudaError_t error) {
+  return lastError = error;
+}
+
+}  // namespace simulated
+
+using namespace simulated;
+
+extern "C" {
+
+int nvmlInit() {
+  return 0;
+}
+
+int nvmlInit_v2() {
+  return 0;
+}
+
+int nvmlDeviceGetCount_v2(int* count) {
+  *count = deviceCount();
+  return 0;
+}
+
+int cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* active) {
+  initialize();
+  *flags = 0;
+  *active = static_cast<int>(contexts >> device & 1);
+  return 0;
+}
+
+int cuCtxGetCurrent(void** context) {
+  *context = (contexts >> current & 1) != 0 ? &contexts : nullptr;
+  return 0;
+}
+
+cudaError_t cudaGetLastError() {
+  return std::exchange(lastError, cudaSuccess);
+}
+
+cudaError_t cudaPeekAtLastError() {
+  return lastError;
+}
+
+cudaError_t cudaDriverGetVersion(int* driverVersion) {
+  *driverVersion = CUDART_VERSION;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceCount(int* count) {
+  initialize();
+  *count = deviceCount();
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDevice(int* device) {
+  initialize();
+  *device = current;
+  return cudaSuccess;
+}
+
+// Runtime API, cudaSetDevice: since CUDA 12 it makes the context at once.
+cudaError_t cudaSetDevice(int device) {
+  if (device < 0 || device >= deviceCount()) {
+    return raise(cudaErrorInvalidDevice);
+  }
+  current = device;
+  useDevice();
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* prop, int /*device*/) {
+  initialize();
+  *prop = {};
+  std::strcpy(prop->name, "Simulated GPU");
+  prop->major = 9;
+  prop->totalGlobalMem = kDeviceBytes;
+  prop->multiProcessorCount = 132;
+  prop->warpSize = 32;
+  prop->maxThreadsPerBlock = 1024;
+  prop->maxThreadsPerMultiProcessor = 2048;
+  return cudaSuccess;
+}
+
+// No optional feature is supported.
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr /*attr*/, int /*device*/) {
+  *value = 0;
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceCanAccessPeer(int* canAccessPeer, int /*device*/, int /*peerDevice*/) {
+  *canAccessPeer = 0;
+  return cudaSuccess;
+}
+}

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace simulated {
+
+struct Transfer {
+  bool sends;
+  int peer;
+  std::byte* data;
+  size_t bytes;
+  uint64_t kind = 0;  // of call; both ends must have the same
+};
+
+// A local socket to and from each rank of a communicator.
+class Links {
+ public:
+  // Returns once all ranks have come. Nothing ends this wait.
+  Links(const std::string& name, int rank, int size);
+
+  // User Guide, ncclSend and "Point-to-point communication": a send blocks until its receive has
+  // started. A group's transfers progress together, and those with one peer match in order.
+  // Transfers that do not match, or whose peer is gone, never end; `lost` hears of the latter.
+  // Returns whether all have ended before the links were stopped.
+  bool run(std::span<const Transfer> transfers, const std::function<void(int)>& lost);
+
+  void stopSending();
+  // Until `peer` has stopped sending, or is gone.
+  void waitUntilSilent(int peer);
+
+  // Ends run(). Peers find this rank gone.
+  void stop();
+  // From now on no byte moves.
+  void stall() { stalled_ = true; }
+  void close();
+
+ private:
+  std::vector<int> to_;
+  std::vector<int> from_;
+  std::atomic<bool> stopped_ = false;
+  std::atomic<bool> stalled_ = false;
+};
+
+}  // namespace simulated
