@@ -17,13 +17,14 @@ PIP := $(VENV)/bin/python -m pip install --quiet --no-compile
 TOGETHER := --no-print-directory --jobs --keep-going PARALLEL=1
 TORCHRUN := tools/on-loopback $(VENV)/bin/torchrun --standalone --local-addr 127.0.0.1
 SOURCES := CMakeLists.txt setup.py pyproject.toml $(shell find csrc -type f)
+GPU_TESTS := $(wildcard test/python/test_cuda*.py)
 CHECKS := $(filter test lint,$(MAKECMDGOALS))
 CXX_FILES := $(shell find csrc test -regex '.*\.\(cpp\|h\|inc\|cu\|cuh\)')
 
 .PHONY: demo test lint format bench conformance test-gpu test-versions test-install packages
 .PHONY: test-multinode test-sanitizers test-arm convergence convergence-attach soak FORCE
 .PHONY: convergence-local slow-link checks build-core run-test run-cpp-tests run-python-tests run-lint
-.PHONY: simulated-gpu
+.PHONY: simulated-gpu run-gpu-tests check-sass host-work test-mutations
 ifndef PARALLEL
 .NOTPARALLEL:
 endif
@@ -53,15 +54,17 @@ build-core: packages $(BUILD)/.with-tests
 simulated-gpu: $(VENV)/.package $(VENV)/.test $(BUILD)/.with-tests
 	cmake --build $(BUILD) --target simulated_gpu
 
-run-test: run-cpp-tests run-python-tests
+run-test: run-cpp-tests run-python-tests run-gpu-tests
 
 run-cpp-tests:
-	cmake --build $(BUILD) --target stream_tests
 	$(BUILD)/test/cpp/core_tests
-	$(BUILD)/test/cpp/stream_tests
 
 run-python-tests:
-	tools/on-loopback pytest -q --numprocesses 3 --dist loadgroup
+	tools/on-loopback pytest -q --numprocesses 3 --dist loadgroup $(GPU_TESTS:%=--ignore %)
+
+# After the C++ tests, since two builds cannot share a folder.
+run-gpu-tests: run-cpp-tests
+	tools/on-simulated-gpu pytest -q --numprocesses 3 $(GPU_TESTS)
 
 run-lint:
 	clang-format --dry-run --Werror $(CXX_FILES)
@@ -102,8 +105,23 @@ test-gpu: export PYTHONPATH := $(abspath build/gpu/site)
 test-gpu: $(if $(wildcard $(VENV)),$(VENV)/.test)
 	$(PYTHON) -m pip install --quiet --no-index --no-build-isolation --no-deps --upgrade --target build/gpu/site .
 	$(PYTHON) -m torch_adasum
-	$(PYTHON) -m pytest -q test/python/test_cuda.py test/python/test_training_cuda.py
+	$(PYTHON) -m pytest -q $(GPU_TESTS)
 	$(PYTHON) benchmarks/kernels.py --device cuda
+
+test-mutations: simulated-gpu
+	cmake --build $(BUILD) --target mutated
+	tools/on-simulated-gpu python test/simulated_gpu/mutations.py
+
+host-work:
+	tools/on-simulated-gpu python benchmarks/host_work.py
+
+build/sass/%.cubin: $(shell find csrc/kernels -type f)
+	@mkdir -p $(@D)
+	nvcc -std=c++20 -O3 --fmad=false -Icsrc -arch=$* -cubin -o $@ csrc/kernels/cuda/cuda_device.cu
+
+check-sass: $(VENV)/.sass $(foreach number,80 90 100,build/sass/sm_$(number).cubin)
+	PATH=$$(echo $(abspath $(VENV))/lib/*/site-packages/nvidia/cu13/bin):$$PATH \
+	  python tools/check_sass.py $(filter %.cubin,$^)
 
 test-multinode: packages $(VENV)/.package $(VENV)/.test
 	test/multinode/run.sh
@@ -143,7 +161,7 @@ $(VENV)/.torch: | $(VENV)/.tools
 $(VENV)/.compilers: $(VENV)/.torch FORCE
 	@{ command -v mpicxx; command -v nvcc; true; } >$@.new; cmp -s $@.new $@ || mv $@.new $@
 
-$(VENV)/.demo $(VENV)/.test $(VENV)/.lint $(VENV)/.plots: $(VENV)/.%: pyproject.toml $(VENV)/.torch
+$(VENV)/.demo $(VENV)/.test $(VENV)/.lint $(VENV)/.plots $(VENV)/.sass: $(VENV)/.%: pyproject.toml $(VENV)/.torch
 	$(PIP) --group $*
 	@touch $@
 

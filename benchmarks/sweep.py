@@ -59,6 +59,13 @@ class Search:
             tried.update((run, self.score(run).validation) for run in around(at))
         return self.best([start, *sorted(tried, key=tried.__getitem__)[:2]])
 
+    def hurry(self, at: Run, around: Callable[[Run], list[Run]]) -> Run:
+        """For costly runs: takes the first better neighbour, and trusts the first seed."""
+        for run in around(at):
+            if self.score(run).validation < self.score(at).validation:
+                return self.hurry(run, around)
+        return at
+
     def test_losses(self, run: Run) -> list[float]:
         return [self.score(run._replace(seed=seed)).test for seed in self.seeds]
 

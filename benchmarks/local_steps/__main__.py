@@ -23,14 +23,15 @@ from benchmarks.local_steps.training import (
 )
 from benchmarks.sweep import Search, cell, remembering
 
-OUTER_RATES = [0.25, 0.35, 0.5, 0.7, 1.0, 1.4, 2.0, 2.8, 4.0]
+OUTER_RATES = [0.25, 0.35, 0.5, 0.7, 1.0, 1.4, 2.0, 2.8, 4.0, 5.6, 8.0]
 OUTER_MOMENTA = [0.0, 0.3, 0.5, 0.7, 0.9]
+# More of one makes up for less of the other, so the search also moves along that diagonal.
+MOVES = [(1, 0), (-1, 0), (1, -1), (-1, 1), (0, 1), (0, -1)]
+COSTLY = ("minilm", "minilm-lora")
 
 
-def outer_settings_around(run: Run) -> list[Run]:
+def outer_settings_around(run: Run, moves: list[tuple[int, int]] = MOVES) -> list[Run]:
     rate, momentum = OUTER_RATES.index(run.outer_rate), OUTER_MOMENTA.index(run.outer_momentum)
-    # More of one makes up for less of the other, so the search also moves along that diagonal.
-    moves = [(1, 0), (-1, 0), (0, 1), (0, -1), (1, -1), (-1, 1)]
     return [
         run._replace(outer_rate=OUTER_RATES[rate + i], outer_momentum=OUTER_MOMENTA[momentum + j])
         for i, j in moves
@@ -38,15 +39,26 @@ def outer_settings_around(run: Run) -> list[Run]:
     ]
 
 
-def column(search: Search, sync_every: int, rate: float) -> dict[str, str]:
+def column(search: Search, sync_every: int, name: str) -> dict[str, str]:
     def losses(run: Run) -> str:
         return cell(search.test_losses(run))
 
     def tuned(start: Run) -> str:
-        best = search.climb(start, outer_settings_around)
+        if name in COSTLY:
+            best = search.hurry(start, partial(outer_settings_around, moves=MOVES[:4]))
+        else:
+            best = search.climb(start, outer_settings_around)
         return f"{losses(best)} at {best.outer_rate:g}, {best.outer_momentum:g}"
 
-    mean, recommended = Run(AVG, sync_every, rate), Run(NORMALIZED, sync_every, rate, **RECOMMENDED)
+    mean = Run(AVG, sync_every, RATES[name])
+    recommended = mean._replace(rule=NORMALIZED, **RECOMMENDED)
+    if name in COSTLY:
+        return {
+            # As long a step as the recommended one, if the ranks' changes are unrelated.
+            "AVG, best outer": tuned(mean._replace(outer_rate=2.0, outer_momentum=0.5)),
+            "Recommended": losses(recommended),
+            "Normalized, best outer": tuned(recommended),
+        }
     return {
         "AVG": losses(mean),
         "AVG, best outer": tuned(mean._replace(outer_momentum=0.5)),
@@ -69,7 +81,7 @@ def main() -> None:
     for name in arguments.tasks:
         task, periods = TASKS[name](), arguments.sync_every
         score = remembering(arguments.results / f"{name}.jsonl", Run, partial(perform, task))
-        columns = [column(Search(score, arguments.seeds), each, RATES[name]) for each in periods]
+        columns = [column(Search(score, arguments.seeds), each, name) for each in periods]
         print(f"\n| {task.title}, `sync_every` | {' | '.join(map(str, periods))} |")
         print(f"{'|---' * (1 + len(periods))}|")
         for method in columns[0]:

@@ -32,40 +32,67 @@ NormSums normSumsOf(const Reduction& reduction, const Stage& stage, int rank) {
   return sums;
 }
 
-// First comes the layers' table. The room after it holds in turn the chunks' tables if there are
-// several, the sharers' tables, and the coefficients.
+namespace {
+
+// The tables' scratch, cut into tables of a record for each layer.
+struct TableRoom {
+  double* spare;  // one for each chunk: the chunks' records if there are several, then coefficients
+  double* slots;  // one for each sharer of a round
+  double* own;    // this rank's. Where one round will do, it is its slot, and so is never copied.
+  int64_t tableSize;
+  bool oneRound;
+};
+
+TableRoom roomFor(Context& context, int64_t segments, int inputs, const LayerParts& parts) {
+  const int64_t size = segments / parts.chunks * gramSize(inputs);
+  const int64_t sharers = std::max<int64_t>(std::ssize(parts.sharers), 1);
+  const bool oneRound = sharers <= kMaxInputs;
+  const int64_t position =
+      std::ranges::find(parts.sharers, context.transport.rank()) - parts.sharers.begin();
+  double* spare =
+      context.tables.reserve<double>((parts.chunks + (oneRound ? sharers : kMaxInputs + 1)) * size);
+  double* slots = spare + parts.chunks * size;
+  return {spare, slots, slots + (oneRound ? position : kMaxInputs) * size, size, oneRound};
+}
+
+}  // namespace
+
 GramTable reserveTable(Context& context, int64_t segments, int inputs, const LayerParts& parts) {
-  const int64_t tableSize = segments / parts.chunks * gramSize(inputs);
-  const int64_t sharers = std::min<int64_t>(std::ssize(parts.sharers), kMaxInputs);
-  double* first = context.tables.reserve<double>((1 + std::max(sharers, parts.chunks)) * tableSize);
-  return {parts.chunks > 1 ? first + tableSize : first, segments, inputs};
+  const TableRoom room = roomFor(context, segments, inputs, parts);
+  return {parts.chunks > 1 ? room.spare : room.own, segments, inputs};
 }
 
 Combination solve(Context& context, const GramTable& ofSegments, const Combination& combination,
                   const NormSums& sums, const LayerParts& parts) {
-  GramTable table{ofSegments.records, ofSegments.segments / parts.chunks, ofSegments.inputs};
-  const int64_t tableSize = table.segments * gramSize(table.inputs);
+  const TableRoom room = roomFor(context, ofSegments.segments, ofSegments.inputs, parts);
+  GramTable table{room.own, ofSegments.segments / parts.chunks, ofSegments.inputs};
   if (parts.chunks > 1) {
-    table.records -= tableSize;
     context.device.sumTables(ofSegments.records, static_cast<int>(parts.chunks), table);
   }
-  double* spare = table.records + tableSize;
-  auto* spareBytes = reinterpret_cast<std::byte*>(spare);
+  const auto merge = [&](int count) {
+    if (room.oneRound) {  // coefficients() adds them up, which saves a launch
+      table.records = room.slots;
+      table.parts = count;
+    } else {
+      context.device.sumTables(room.slots, count, table);
+    }
+  };
   if (parts.sharers.size() > 1) {
     allReduceSummary(
         context, parts.sharers,
-        {reinterpret_cast<std::byte*>(table.records), tableSize * int64_t{sizeof(double)},
-         spareBytes, [&](int count) { context.device.sumTables(spare, count, table); }});
+        {reinterpret_cast<std::byte*>(room.own), room.tableSize * int64_t{sizeof(double)},
+         reinterpret_cast<std::byte*>(room.slots), merge});
   }
-  context.device.coefficients(table, combination, spare, sums);
+  context.device.coefficients(table, combination, room.spare, sums);
 
+  auto* spareBytes = reinterpret_cast<std::byte*>(room.spare);
   const int64_t rowsBytes = table.segments * table.inputs * int64_t{sizeof(double)};
   std::vector<Copy> toOtherChunks;
   for (int64_t chunk = 1; chunk < parts.chunks; ++chunk) {
     toOtherChunks.push_back({spareBytes + chunk * rowsBytes, spareBytes, rowsBytes});
   }
   context.device.copy(toOtherChunks);
-  return {.segmentWeights = spare, .scale = combination.scale};
+  return {.segmentWeights = room.spare, .scale = combination.scale};
 }
 
 void combine(Context& context, const Operands& operands, Combination combination,

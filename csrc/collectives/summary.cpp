@@ -23,11 +23,11 @@ void allReduceSummary(Context& context, std::span<const int> ranks, const Summar
   std::vector<Message> incoming;
   for (int64_t i = 0; i < std::ssize(block); ++i) {
     std::byte* slot = summary.slots + i * summary.bytes;
-    if (block[i] == transport.rank()) {
-      context.device.copy(std::array{Copy{slot, summary.value, summary.bytes}});
-    } else {
+    if (block[i] != transport.rank()) {
       outgoing.push_back({block[i], summary.value, summary.bytes});
       incoming.push_back({block[i], slot, summary.bytes});
+    } else if (slot != summary.value) {
+      context.device.copy(std::array{Copy{slot, summary.value, summary.bytes}});
     }
   }
   transport.exchange(oneRound ? Messages(outgoing) : Messages(), incoming);

@@ -26,7 +26,8 @@ struct Operands {
 
 using Weights = std::array<double, kMaxInputs>;
 
-// result = scale * (w₀ x₀ op w₁ x₁ op ...), from the left. Floating types compute in float64.
+// result = scale * (w₀ x₀ op w₁ x₁ op ...), from the left, as accurately as docs/algorithms.md
+// says.
 struct Combination {
   Op op = Op::Sum;
   Weights weights{};
@@ -45,6 +46,8 @@ struct GramTable {
   int64_t segments = 0;
   int inputs = 0;
   bool continued = false;  // gram() adds to the records; on the CPU only
+  // coefficients() takes the sum of this many tables, which lie back to back. At most kMaxInputs.
+  int parts = 1;
 };
 
 // A row of norms: the sum of the inputs' squared norms, and the result's squared norm. A reduction

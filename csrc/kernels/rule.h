@@ -62,34 +62,33 @@ ADASUM_SHARED double relativeLength(const double* norms) {
   return squared > 1 && std::isfinite(squared) ? sqrt(squared) : 1;
 }
 
-// applyTree for one segment of a table. Another op keeps its weights, if the segment is finite.
-ADASUM_SHARED void solveSegment(const GramTable& table, int64_t segment, Op op, double* c,
+// applyTree for one segment's record. Another op keeps its weights, if the segment is finite.
+ADASUM_SHARED void solveSegment(const double* gram, int inputs, int64_t segment, Op op, double* c,
                                 const NormSums& sums) {
-  const double* gram = table.records + segment * gramSize(table.inputs);
   if (op != Op::Adasum) {
-    c[0] = std::isfinite(gramTrace(gram, table.inputs)) ? c[0] : NAN;
+    c[0] = std::isfinite(gramTrace(gram, inputs)) ? c[0] : NAN;
     return;
   }
   if (sums.norms == nullptr) {
-    applyTree(gram, table.inputs, c);
+    applyTree(gram, inputs, c);
     return;
   }
   double* norms = sums.norms + segment * normColumns(sums.normalizes);
   const auto squaredNorm = [&](Subtree part) {
-    return ldexp(dot(gram, c, part, part), static_cast<int>(gram[gramProducts(table.inputs)]));
+    return ldexp(dot(gram, c, part, part), static_cast<int>(gram[gramProducts(inputs)]));
   };
-  for (int i = 0; i < table.inputs; ++i) {
+  for (int i = 0; i < inputs; ++i) {
     const double input = (sums.inputs >> i & 1) != 0 ? squaredNorm({i, i + 1}) : 0;
     norms[kOfInputs] += input;
     if (sums.normalizes && input != 0) {
       norms[kNonzeroInputs] += 1;
     }
   }
-  applyTree(gram, table.inputs, c);
+  applyTree(gram, inputs, c);
   if (sums.result) {
-    norms[kOfResult] += squaredNorm({0, table.inputs});
+    norms[kOfResult] += squaredNorm({0, inputs});
     const double length = sums.normalizes ? relativeLength(norms) : 1;
-    for (int i = 0; i < table.inputs; ++i) {
+    for (int i = 0; i < inputs; ++i) {
       c[i] /= length;
     }
   }

@@ -181,6 +181,21 @@ TEST_CASE("values whose squares leave the format's range stay accurate", "[kerne
   expectTree(reduce(*makeDevice(name), dtype, inputs, {60000}), dtype, inputs, {60000});
 }
 
+TEST_CASE("a pair of bfloat16 is right where float32's products and sums are not", "[kernels]") {
+  const auto device = makeDevice(GENERATE(from_range(deviceNames())));
+  const auto [first, second] = GENERATE(
+      table<long double, long double>({{1e30L, 1e30L}, {1e-30L, 1e-30L}, {1, 1e-30L}, {1e25L, 1}}));
+  CAPTURE(static_cast<double>(first), static_cast<double>(second));
+  const std::vector inputs{gradients(DType::BF16, 2, 5000, first)[0],
+                           gradients(DType::BF16, 2, 5000, second)[1]};
+  expectTree(reduce(*device, DType::BF16, inputs, {5000}), DType::BF16, inputs, {5000});
+
+  const Combination sum{.weights = {1, 1, 1}};
+  const Vector top(40, 0x1.8p127L);
+  CHECK(reduce(*device, DType::BF16, {top, top, mix(-1, top, 0, top)}, {40}, 0, &sum).values() ==
+        top);
+}
+
 TEST_CASE("float64 sums are right at both ends of the range", "[kernels]") {
   const auto name = GENERATE(from_range(deviceNames()));
   const long double x = GENERATE(1.5e308, 0x1p-1074);

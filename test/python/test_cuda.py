@@ -1,11 +1,11 @@
-"""Needs a GPU. With fewer GPUs than ranks, ranks share them by posing as separate hosts."""
+"""Adasum on CUDA tensors: the kernels, and the schedules on streams."""
 
 import os
 import shutil
 import subprocess
 import sys
-from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -13,28 +13,17 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import reference
-import test_collectives
 import test_hook
-from launch import script, torchrun
+from gpus import ON_GPU, arriving_late, overwrite_free_memory, simulator, slow_side_streams, use_gpu
+from launch import mpirun, script, torchrun
 from reference import FLOATING, assert_adasum, assert_same_on_all_ranks, bits, gradients
+from test_waiting import late, release
 from torch_adasum import ADASUM, Options, adasum_hook, grouped_all_reduce
+from torch_adasum._group import mpi, nccl
+from torch_adasum._group.registry import backend_of
 from torch_adasum._native import C
 
-pytestmark = [
-    pytest.mark.skipif(torch.cuda.device_count() == 0, reason="needs a GPU"),
-    pytest.mark.transports("shared"),
-]
-
-# Cycles of a kernel that runs for about a second.
-LONG = 2_000_000_000
-
-
-def use_gpu():
-    rank, gpus = dist.get_rank(), torch.cuda.device_count()
-    if gpus < 4:
-        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_IB_DISABLE="1")
-    os.environ["NCCL_SOCKET_IFNAME"] = "lo"
-    torch.cuda.set_device(rank % gpus)
+pytestmark = ON_GPU
 
 
 def check_kernels(lengths):
@@ -57,7 +46,7 @@ def check_kernels(lengths):
 @pytest.mark.ranks(1)
 def test_kernels_match_float64():
     use_gpu()
-    check_kernels([3, 0, 1_000_001, 1, 15, 4096, 70_000])
+    check_kernels([3, 0, 100_001 if simulator else 5_000_001, 1, 15, 4096, 70_000])
 
 
 @pytest.mark.ranks(1)
@@ -79,7 +68,11 @@ def test_kernels_index_beyond_32_bits():
 @pytest.mark.ranks(1, 2, 3, 4)
 def test_every_algorithm_over_nccl_and_through_the_host(rank, size):
     use_gpu()
-    layers = [(0, torch.float32), (5, torch.float64), *[(300_001, dtype) for dtype in FLOATING]]
+    layers = [
+        (0, torch.float32),
+        (5, torch.float64),
+        *[(70_001 if simulator else 3_000_001, dtype) for dtype in FLOATING],
+    ]
     inputs = [gradients(size, *layer, seed=i) for i, layer in enumerate(layers)]
     for algorithm, expected in [
         ("tree", reference.tree),
@@ -98,69 +91,77 @@ def test_every_algorithm_over_nccl_and_through_the_host(rank, size):
         assert_same_on_all_ranks(*tensors)
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(3)
 @pytest.mark.parametrize("transport", ["nccl", "gloo"])
-def test_standard_calls(rank, size, transport):
+@pytest.mark.parametrize("algorithm", ["tree", "ring"])
+def test_late_inputs_of_any_layout_over_several_chunks(rank, size, transport, algorithm):
     use_gpu()
-    group = dist.new_group(pg_options=Options(transport=transport))
-    world, dist.group.WORLD = dist.group.WORLD, group
-    try:
-        calls = {*test_collectives.MOVES, *test_collectives.REDUCTIONS} - {test_collectives.receive}
-        for call in sorted(calls, key=lambda call: call.__name__):
-            work, outputs, expected = call(lambda tensor: tensor.contiguous().cuda(), rank, size)
-            work.wait(timedelta(seconds=60))
-            test_collectives.check(work, outputs, expected)
-    finally:
-        dist.group.WORLD = world
-    own, got = torch.tensor([rank], device="cuda"), torch.tensor([-1], device="cuda")
-    batch = [
-        dist.P2POp(dist.isend, own, 1 - rank, group),
-        dist.P2POp(dist.irecv, got, 1 - rank, group),
-    ]
-    for work in dist.batch_isend_irecv(batch):
-        work.wait()
-    assert got.item() == 1 - rank
+    group = dist.new_group(pg_options=Options(transport=transport, algorithm=algorithm))
+    inputs = [gradients(size, shape, seed=i) for i, shape in enumerate([(300_000,), (50, 7)])]
+    for _ in range(2):  # the first waits for NCCL to connect
+        tensors = [inputs[0][rank].cuda(), arriving_late(inputs[1][rank].mT.contiguous()).mT]
+        with slow_side_streams():
+            grouped_all_reduce(tensors, ADASUM, group, async_op=True).synchronize()
+            results = [tensor.cpu() for tensor in tensors]
+        for tensor, each in zip(results, inputs, strict=True):
+            assert_adasum(tensor, each, getattr(reference, algorithm)(each), slack=3)
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("transport", ["nccl", "gloo"])
+@pytest.mark.parametrize("shards", [1, 2, 4])
+def test_a_mesh_gives_the_shard_and_the_norms_that_the_cpu_gives(rank, transport, shards):
+    use_gpu()
+    backend = backend_of(dist.new_group(pg_options=Options(transport=transport)))
+    mesh, values, results = C.Mesh(rank, [[0, 1, 2, 3]], shards, 1), torch.randn(shards, 101), []
+    for rows in values.cuda(), values:
+        norms = rows.new_zeros(2, 3, dtype=torch.float64)
+        backend.reduce_on_mesh(mesh, rows.split(70, 1), [0, 1], norms, False).wait()
+        results.append([rows[rank % shards].cpu(), norms.cpu()])
+    torch.testing.assert_close(*results)
+    assert results[0][1].gt(0).all()
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize(("op", "expected"), [("adasum", [1.25, 0.75]), ("sum", [2, 1])])
-def test_stream_order_behind_a_long_kernel(rank, op, expected):
+def test_norms_that_the_caller_drops_stay_safe_from_the_allocator(rank):
     use_gpu()
-    op = ADASUM if op == "adasum" else dist.ReduceOp.SUM
-    source, tensor = torch.tensor([1.0, rank], device="cuda"), torch.zeros(2, device="cuda")
-    # Connecting, and loading a kernel, block the host the first time.
-    dist.all_reduce(tensor, op=op)
-    torch.cuda._sleep(1)
-    tensor.clone()
-    dist.barrier()
-
-    torch.cuda._sleep(LONG)
-    tensor.copy_(source)
-    work = dist.all_reduce(tensor, op=op, async_op=True)
-    work.wait()
-    seen = tensor.clone()
-    assert not work.is_completed()
-    with pytest.raises(dist.DistBackendError, match="did not finish"):
-        work.wait(timedelta(milliseconds=10))
-    dist.barrier()
-    assert work.is_completed()
-    assert seen.tolist() == expected
+    like, backend = torch.empty(1, 2, dtype=torch.float64, device="cuda"), backend_of(None)
+    tensor = torch.ones(2, device="cuda")
+    backend.grouped_all_reduce([tensor], ADASUM, norms=torch.zeros_like(like)).wait()
+    late(rank)
+    backend.grouped_all_reduce([tensor], ADASUM, norms=torch.zeros_like(like))
+    others = [each.fill_(7) for each in overwrite_free_memory(like)]
+    torch.cuda.current_stream().synchronize()
+    release()
+    torch.cuda.synchronize()
+    assert all(each.eq(7).all() for each in others)
 
 
-@pytest.mark.ranks(2, blocking_wait=True)
-def test_blocking_wait_and_dropped_tensors(rank):
+@pytest.mark.ranks(3)
+def test_a_torch_with_nccl_linked_in_carries_the_messages_itself(rank, size):
     use_gpu()
-    dist.all_reduce(torch.zeros(1_000_000, device="cuda"), op=ADASUM)
-    tensor = torch.tensor([1.0, rank], device="cuda").repeat(500_000)
-    torch.cuda._sleep(LONG * rank)
-    work = dist.all_reduce(tensor, op=ADASUM, async_op=True)
-    if rank == 0:
-        del work, tensor
-        torch.full((1_000_000,), 9.0, device="cuda")
-    else:
-        work.wait()
-        assert work.is_completed()
-        assert torch.equal(tensor.cpu(), torch.tensor([1.25, 0.75]).repeat(500_000))
+    inputs = gradients(size, (100_000,))
+    if simulator:
+        simulator.counts()
+    with mock.patch.object(nccl, "_addresses", list):
+        for _ in range(2):
+            tensor = arriving_late(inputs[rank])
+            with slow_side_streams():
+                dist.all_reduce(tensor, op=ADASUM)
+                assert_adasum(tensor, inputs)
+    assert not simulator or simulator.counts()["NCCL calls by torch"] > 20
+
+
+@pytest.mark.ranks(1)
+def test_tensors_need_not_be_on_the_current_device():
+    use_gpu()
+    current = torch.cuda.current_device()
+    for device in range(min(torch.cuda.device_count(), 3)):
+        tensor = torch.ones(2, device=device)
+        grouped_all_reduce([tensor], ADASUM, postscale_factor=3)
+        dist.all_reduce(tensor)
+        assert tensor.tolist() == [3, 3]
+        assert torch.cuda.current_device() == current
 
 
 @pytest.mark.ranks(2, 3)
@@ -174,32 +175,47 @@ def test_training_with_the_hook(rank, size):
     assert_same_on_all_ranks(*ddp.parameters())
 
 
-@pytest.mark.ranks(2)
-def test_ranks_that_disagree_get_an_error(rank):
-    use_gpu()
-    dist.all_reduce(torch.ones(1, device="cuda"), op=ADASUM)
+@pytest.mark.skipif(not mpi.is_built(), reason="this build has no MPI")
+def test_a_cuda_aware_mpi_reads_device_memory_only_once_it_is_written(tmp_path):
+    program = f"""
+        import sys, torch, torch.distributed as dist, torch_adasum as adasum
+        sys.path.insert(0, {str(Path(__file__).parent)!r})
+        from gpus import arriving_late, use_gpu
+        dist.init_process_group("adasum", "mpi://", pg_options=adasum.Options(transport="mpi"))
+        use_gpu()
+        tensor = arriving_late([1.0, dist.get_rank()])
+        dist.all_reduce(tensor, op=adasum.ADASUM)
+        dist.all_reduce(tensor)
+        assert tensor.tolist() == [2.5, 1.5]
+        dist.destroy_process_group()
+    """
+    mpirun(tmp_path, 2, script(tmp_path, program), env=os.environ | {"SIMULATED_GPU_AWARE_MPI": ""})
 
-    def disagree():
-        work = dist.all_reduce(torch.ones(100 + rank, device="cuda"), op=ADASUM, async_op=True)
-        work.wait(timedelta(seconds=30))
 
-    with pytest.raises(dist.DistBackendError, match="ranks disagree on the shape"):
-        disagree()
-
-
-def test_cpu_work_and_barriers_create_no_context(tmp_path):
+def test_cpu_work_creates_no_context_and_gpu_work_only_its_own(tmp_path):
     program = """
-        import torch, torch.distributed as dist, torch_adasum as adasum
+        import time, torch, torch.distributed as dist, torch_adasum as adasum
         dist.init_process_group("adasum")
         dist.barrier()
         dist.all_reduce(torch.ones(1), op=adasum.ADASUM)
         assert not torch._C._cuda_hasPrimaryContext(0)
+        if (gpus := torch.cuda.device_count()) > 2:
+            torch.cuda.set_device(own := 1 + dist.get_rank())
+            model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2).cuda())
+            model.register_comm_hook(None, adasum.adasum_hook)
+            model(torch.ones(2, device="cuda")).sum().backward()
+            time.sleep(1.5)  # for the watchdog to look
+            dist.barrier()
         dist.destroy_process_group()
+        contexts = [each for each in range(gpus) if torch._C._cuda_hasPrimaryContext(each)]
+        assert contexts == ([own] if gpus > 2 else []), contexts
     """
     torchrun(tmp_path, 2, script(tmp_path, program))
 
 
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+@pytest.mark.skipif(
+    bool(simulator) or not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer"
+)
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_kernels_under_compute_sanitizer(tool):
     program = "import test_cuda; test_cuda.check_kernels([3, 0, 9001, 1, 15])"

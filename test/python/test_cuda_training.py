@@ -12,14 +12,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 import reference
 from attached import Model, Simulation, adamw, batch, whole
+from gpus import hold_stream, needs_gpu, overwrite_free_memory, use_gpu
 from test_compression_and_insight import reduce
-from test_cuda import use_gpu
-from torch_adasum import attach
+from test_waiting import late, release
+from torch_adasum import ADASUM, HookState, adasum_hook, attach
+from torch_adasum._reduction.channel import Channel
 from training import prepare, sgd, take_step
 
 pytestmark = pytest.mark.transports("shared")
 
-needs_gpu = pytest.mark.skipif(torch.cuda.device_count() == 0, reason="needs a GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 
 
@@ -63,6 +64,80 @@ def test_compression_and_insight(rank, size, device, through):
     results, insight = reduce(through, layers, compression=torch.float16, insight=True)
     reference.assert_adasum(results[0], inputs, slack=1000)
     assert insight()[1] == 1
+
+
+class Weights(nn.Module):
+    """Each weight is a bucket, whose gradient is given."""
+
+    def __init__(self):
+        super().__init__()
+        self.weights = nn.ParameterList(torch.zeros(1000, device="cuda") for _ in range(3))
+
+    def forward(self, gradients, between):
+        loss = 0
+        for weight, gradient in zip(self.weights, gradients, strict=True):
+            term = (weight * gradient).sum()
+            term.register_hook(lambda _: between())
+            loss = loss + term
+        return loss
+
+
+def copying_its_result(state, bucket):
+    return adasum_hook(state, bucket).then(lambda done: done.value().clone())
+
+
+@needs_gpu
+@pytest.mark.ranks(2)
+def test_float16_scales_outlast_a_widening_that_is_held_up(rank):
+    use_gpu()
+    channel = Channel(None, ADASUM, torch.float16, insight=False)
+    for _ in range(2):  # the first connects
+        layers = [torch.full((9,), value, device="cuda") for value in (1.0, 1024.0)]
+        first, other = channel.start([layers[0]], [layers[0]]), torch.cuda.Stream()
+        with torch.cuda.stream(other):
+            hold_stream()
+            first.work.get_future().wait()
+            first.finish()
+        del first
+        for _ in range(3):
+            channel.start([layers[1]], [layers[1]]).wait()
+        torch.cuda.synchronize()
+        assert layers[0].tolist() == [1] * 9
+
+
+@needs_gpu
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("compression", [None, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("through", ["hook", "wrapped hook", "attach"])
+def test_the_backward_pass_runs_on_while_a_peer_is_late(rank, size, compression, through):
+    use_gpu()
+    weights = Weights()
+    ddp = DistributedDataParallel(weights, bucket_cap_mb=0.001)
+    if through == "hook":
+        ddp.register_comm_hook(HookState(compression=compression), adasum_hook)
+    elif through == "wrapped hook":
+        ddp.register_comm_hook(HookState(compression=compression), copying_its_result)
+    else:
+        attach(ddp, adamw(weights.parameters()), compression=compression)
+    reached, like = [], torch.empty(1, device="cuda")
+
+    def between():
+        overwrite_free_memory(like)
+        hold_stream(0.02)
+        reached.append(torch.cuda.current_stream().record_event())
+
+    for step in range(4):  # DDP has its final buckets from the second
+        # Parallel gradients give their mean, normalized or not.
+        expected = [torch.full((1000,), 2.0 ** (step - 9 * i), device="cuda") for i in range(3)]
+        given = [each * (0.5 + rank) for each in expected]
+        ddp.zero_grad()
+        loss = ddp(given, between)
+        late(rank if step == 3 else 0)
+        loss.backward()
+        if step == 3 and rank == 0:
+            reached[-1].synchronize()  # in the last layer, after two buckets have gone
+            release()
+        torch.testing.assert_close([each.grad for each in weights.weights], expected)
 
 
 @needs_gpu

@@ -30,7 +30,16 @@ target_link_libraries(our_kernels PRIVATE host_cuda_headers)
 add_library(with_cuda MODULE ${PROJECT_SOURCE_DIR}/csrc/backend/device/cuda.cpp)
 target_link_libraries(with_cuda PRIVATE our_kernels simulated_cuda cuda_headers -lc10_cuda)
 add_library(without_cuda MODULE ${PROJECT_SOURCE_DIR}/csrc/backend/device/no_cuda.cpp)
-foreach(module with_cuda without_cuda)
+
+# And once with a switch on each stream wait, for mutations.py. Its objects go ahead of the library's.
+add_custom_command(OUTPUT mutated.cpp
+  COMMAND python ${CMAKE_CURRENT_SOURCE_DIR}/mutations.py --write mutated.cpp ${backend_sources}
+  DEPENDS mutations.py ${backend_sources})
+add_library(mutated MODULE mutated.cpp ${PROJECT_SOURCE_DIR}/csrc/backend/device/cuda.cpp)
+target_link_libraries(mutated PRIVATE our_kernels simulated_cuda cuda_headers -lc10_cuda)
+set_target_properties(mutated PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+
+foreach(module with_cuda without_cuda mutated)
   target_link_libraries(${module} PRIVATE adasum_bindings adasum_backend -ltorch_python)
   set_target_properties(${module} PROPERTIES PREFIX "")
 endforeach()

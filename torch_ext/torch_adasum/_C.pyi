@@ -20,6 +20,11 @@ def gloo_transport(
     gloo: _Backend, segment: SharedSegment | None, neighbours: Sequence[int]
 ) -> Transport: ...
 
+class NcclParts:
+    def __init__(
+        self, backend: _Backend, communicator: Callable[[], int], addresses: Sequence[int]
+    ) -> None: ...
+
 class Membership:
     def __init__(
         self,
@@ -27,8 +32,8 @@ class Membership:
         store: dist.Store,
         library: _Backend,
         transport: Transport,
-        make_nccl: Callable[[], _Backend] | None,
-        split: Callable[[dist.Store, list[int], str, timedelta], _Backend],
+        make_nccl: Callable[[], NcclParts] | None,
+        split: Callable[[dist.Store, list[int], str, timedelta, object], _Backend],
         node_of_rank: Sequence[int],
         timeout: timedelta,
         algorithm: Algorithm,
@@ -61,6 +66,14 @@ class Backend(_Backend):
         norms: torch.Tensor,
         awaited: bool,
     ) -> dist.Work: ...
+    def reduce_bucket(
+        self,
+        bucket: dist.GradBucket,
+        mesh: Mesh | None = None,
+        parameters: Sequence[int] = (),
+        table: torch.Tensor | None = None,
+        first_row: int = 0,
+    ) -> dist.Work: ...
     def scratch_bytes(self) -> int: ...
     def throw_if_unusable(self) -> None: ...
     def close(self, grace: timedelta) -> None: ...
@@ -72,5 +85,6 @@ class KernelProbe:
     def dot_products(self) -> None: ...
     def weighted_sum(self) -> None: ...
 
+def plain_parameters(bucket: dist.GradBucket) -> list[torch.Tensor] | None: ...
 def checksums(tensors: Sequence[torch.Tensor], copies: Sequence[torch.Tensor]) -> list[int]: ...
 def instruction_set() -> str: ...

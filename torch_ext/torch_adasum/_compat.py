@@ -43,6 +43,11 @@ def backends_of(group: dist.ProcessGroup) -> list[Any]:
     return [getattr(backend, "wrapped_pg", backend) for backend in backends]
 
 
+def communicator_of(nccl: Any) -> Callable[[], int]:
+    function: Callable[[], int] = nccl._comm_ptr
+    return function
+
+
 def set_timeout(options: Any, timeout: timedelta) -> None:
     options._timeout = timeout
 

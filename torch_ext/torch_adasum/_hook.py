@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from torch_adasum import _stored
 from torch_adasum._collectives import ADASUM
+from torch_adasum._native import C
 from torch_adasum._reduction import buckets
 from torch_adasum._reduction.channel import Channel
 
@@ -86,4 +87,6 @@ def adasum_hook(
     channel = _channel_of(state)
     if isinstance(bucket, tuple):
         return buckets.reduce_gradient(*bucket, channel.start)
+    if channel.compression is None and channel.insight is None and C.plain_parameters(bucket):
+        return channel.backend.reduce_bucket(bucket).get_future()
     return buckets.reduce_bucket(bucket, channel.backend, channel.start)

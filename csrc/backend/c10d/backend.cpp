@@ -124,9 +124,8 @@ void Backend::setTimeout(std::chrono::milliseconds timeout) {
 
 void Backend::eagerConnectSingleDevice(at::Device device) {
   const auto group = this->group();
-  if (const BackendPtr nccl = group->devices().ncclFor(device, group->state()->timeout())) {
-    nccl->setBoundDeviceId(device);
-    nccl->eagerConnectSingleDevice(device);
+  if (group->devices().ncclFor(device, group->state()->timeout())) {
+    startNccl(group->engine(), group->devices(), device);
   }
 }
 
@@ -138,7 +137,7 @@ BackendPtr Backend::split(const c10::intrusive_ptr<c10d::Store>& store,
   }
   // Torch may ask once for each device type, with the same store, and keeps only the first answer.
   if (lastSplitStore_.lock() != store) {
-    lastSplit_ = group()->split()(store, ranks, options->group_name, options->timeout);
+    lastSplit_ = group()->split()(store, ranks, options->group_name, options->timeout, options);
     lastSplitStore_ = store;
     // As on NCCL, so that the child's first messages need not involve all of its ranks.
     if (bound_device_id_) {

@@ -38,7 +38,7 @@ void Batch::submitHeld() {
     if (!group) {
       std::rethrow_exception(backendError(refusalMessage({Failure::Kind::DestroyedUnfinished})));
     }
-    add(submitToNccl(group->engine(), group->devices(), held));
+    add(submitToNccl(group->engine(), group->devices(), std::move(held)));
   }
 }
 

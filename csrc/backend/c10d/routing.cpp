@@ -18,6 +18,15 @@ Tensors flatten(const TensorLists& lists) {
   return tensors;
 }
 
+bool hasNccl(Group& group, c10::Device device) {
+  return group.devices().ncclFor(device, group.state()->timeout()) != nullptr;
+}
+
+template <class Options>
+Call rooted(OpType type, const char* name, const Options& options) {
+  return {.type = type, .name = name, .root = static_cast<int>(options.rootRank)};
+}
+
 void refuseAdasum(const c10d::ReduceOp& op, const char* call) {
   TORCH_CHECK_VALUE(op.op_ != kAdasumOp, "adasum: ", call,
                     " cannot take op=ADASUM; all_reduce and grouped_all_reduce can");
@@ -69,10 +78,9 @@ WorkPtr Backend::route(const Call& call, Tensors inputs, Tensors outputs,
     checkHaveMemory(standard.inputs);
     checkHaveMemory(standard.outputs);
     standard.call.device = tensors[0].device();
-    const bool hasNccl =
-        group->devices().ncclFor(standard.call.device, group->state()->timeout()).defined();
     // NCCL has neither sparse tensors nor that call.
-    if (!hasNccl || tensors[0].is_sparse() || standard.call.type == OpType::ALLGATHER_COALESCED) {
+    if (!hasNccl(*group, standard.call.device) || tensors[0].is_sparse() ||
+        standard.call.type == OpType::ALLGATHER_COALESCED) {
       return standard.makeOn(group->hostCalls());
     }
     if (batch == nullptr) {
@@ -113,24 +121,37 @@ WorkPtr Backend::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions
 
 WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
                                      const c10d::AllreduceCoalescedOptions& options) {
-  if (isGroupable(tensors, options.reduceOp)) {
+  if (!isGroupable(tensors, options.reduceOp)) {
+    return route(
+        {OpType::ALLREDUCE_COALESCED, "all_reduce"}, tensors, tensors,
+        [=](c10d::Backend& to) mutable { return to.allreduce_coalesced(tensors, options); });
+  }
+  if (tensors.empty() || !tensors[0].is_cuda() || !supportsCoalescing() ||
+      !ncclCoalesces(tensors, options.reduceOp)) {
     return groupedAllReduce(
         tensors, {.op = options.reduceOp, .timeout = options.timeout, .awaited = !options.asyncOp});
   }
-  return route({OpType::ALLREDUCE_COALESCED, "all_reduce"}, tensors, tensors,
-               [=](c10d::Backend& to) mutable { return to.allreduce_coalesced(tensors, options); });
+  return batched([&](const std::shared_ptr<Group>& group, Batch* batch) {
+    if (batch != nullptr) {
+      batch->submitHeld();  // it may have to copy after NCCL's launch
+    }
+    checkHaveMemory(tensors);
+    group->devices().ncclFor(tensors[0].device(), group->state()->timeout());
+    return coalesceOnNccl(group->engine(), group->devices(), tensors, options);
+  });
 }
 
 WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
-  return route({OpType::BROADCAST, "broadcast"}, tensors, tensors,
+  return route(rooted(OpType::BROADCAST, "broadcast", options), tensors, tensors,
                [=](c10d::Backend& to) mutable { return to.broadcast(tensors, options); });
 }
 
 WorkPtr Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
-  return route({OpType::REDUCE, "reduce"}, tensors, tensors, [=](c10d::Backend& to) mutable {
-    refuseAdasum(options.reduceOp, "reduce");
-    return to.reduce(tensors, options);
-  });
+  return route(rooted(OpType::REDUCE, "reduce", options), tensors, tensors,
+               [=](c10d::Backend& to) mutable {
+                 refuseAdasum(options.reduceOp, "reduce");
+                 return to.reduce(tensors, options);
+               });
 }
 
 WorkPtr Backend::allgather(TensorLists& outputs, Tensors& inputs,
@@ -161,7 +182,7 @@ WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inpu
 }
 
 WorkPtr Backend::gather(TensorLists& outputs, Tensors& inputs, const c10d::GatherOptions& options) {
-  return route({OpType::GATHER, "gather"}, inputs, flatten(outputs),
+  return route(rooted(OpType::GATHER, "gather", options), inputs, flatten(outputs),
                [=](c10d::Backend& to) mutable { return to.gather(outputs, inputs, options); });
 }
 
@@ -169,14 +190,15 @@ WorkPtr Backend::gather(TensorLists& outputs, Tensors& inputs, const c10d::Gathe
 WorkPtr Backend::gather_into_tensor(at::Tensor& output, at::Tensor& input,
                                     const c10d::GatherOptions& options) {
   return route(
-      {OpType::GATHER, "gather"}, {input}, rank_ == options.rootRank ? Tensors{output} : Tensors{},
+      rooted(OpType::GATHER, "gather", options), {input},
+      rank_ == options.rootRank ? Tensors{output} : Tensors{},
       [=](c10d::Backend& to) mutable { return to.gather_into_tensor(output, input, options); });
 }
 #endif
 
 WorkPtr Backend::scatter(Tensors& outputs, TensorLists& inputs,
                          const c10d::ScatterOptions& options) {
-  return route({OpType::SCATTER, "scatter"}, flatten(inputs), outputs,
+  return route(rooted(OpType::SCATTER, "scatter", options), flatten(inputs), outputs,
                [=](c10d::Backend& to) mutable { return to.scatter(outputs, inputs, options); });
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <c10/core/Device.h>
+#include <c10/core/Stream.h>
 
 #include <functional>
 
@@ -8,11 +8,12 @@
 
 namespace adasum {
 
-// What the backend needs from a kind of device, beyond c10's streams and events.
+// What the backend needs from CUDA, beyond c10's streams and events.
 struct Accelerator {
-  c10::DeviceType type = c10::DeviceType::CUDA;
   // Kernels that run on the device's current stream. Empty if the build has none.
   std::function<std::unique_ptr<Device>(c10::Device)> makeKernels;
+  // The cudaStream_t, in a build that has kernels.
+  std::function<void*(c10::Stream)> handleOf;
   // Whether the current stream is being recorded into a graph.
   std::function<bool()> capturing = [] { return false; };
   // Lets a background thread ask about events without spoiling another thread's recording.

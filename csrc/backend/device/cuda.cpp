@@ -1,4 +1,4 @@
-#include <ATen/ATen.h>
+#include <ATen/ops/empty.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <c10/cuda/CUDAStream.h>
@@ -15,7 +15,7 @@ namespace {
 class TorchRuntime final : public CudaRuntime {
  public:
   explicit TorchRuntime(c10::Device device) : device_(device) {
-    // Torch's NCCL backend shows that allocator every buffer, and it knows no slices of blocks.
+    // Torch's NCCL backend may show that allocator every buffer, and it knows no slices of blocks.
     TORCH_CHECK(c10::cuda::CUDACachingAllocator::name() != "cudaMallocAsync",
                 "adasum: the cudaMallocAsync allocator is not supported; take it out of "
                 "PYTORCH_CUDA_ALLOC_CONF");
@@ -48,6 +48,9 @@ Accelerator cudaAccelerator() {
   return {
       .makeKernels =
           [](c10::Device device) { return makeCudaDevice(std::make_unique<TorchRuntime>(device)); },
+      .handleOf = [](c10::Stream stream) -> void* {
+        return c10::cuda::CUDAStream(stream).stream();
+      },
       .capturing =
           [] {
             return c10::cuda::currentStreamCaptureStatusMayInitCtx() !=

@@ -4,8 +4,8 @@
 
 namespace adasum {
 
-Fence::Fence(c10::Device device, WorkPtr work)
-    : device_(device), work_(std::move(work)), event_(device.type()) {
+Fence::Fence(c10::Device device, std::weak_ptr<Nccl> nccl, WorkPtr work)
+    : device_(device), nccl_(std::move(nccl)), work_(std::move(work)), event_(device.type()) {
   if (!work_) {
     event_.record(currentStream(device_));
   }
@@ -14,18 +14,26 @@ Fence::Fence(c10::Device device, WorkPtr work)
 bool Fence::reached() const {
   // Or a query from a thread that never chose a device would start a context on device 0.
   const c10::DeviceGuard guard(device_);
-  if (!work_) {
-    return event_.query();
-  }
-  const bool completed = work_->isCompleted();
-  if (const auto error = work_->exception()) {
+  const bool completed = work_ ? work_->isCompleted() : event_.query();
+  if (const auto error = work_ ? work_->exception() : nullptr) {
     std::rethrow_exception(error);
+  }
+  if (const std::shared_ptr<Nccl> nccl = nccl_.lock()) {
+    nccl->throwIfFailed(device_);
   }
   return completed;
 }
 
 void Fence::blockCurrentStream() const {
-  work_ ? work_->synchronize() : event_.block(currentStream(device_));
+  if (work_) {
+    work_->synchronize();
+  } else {
+    event_.block(currentStream(device_));
+  }
+}
+
+std::shared_ptr<const Fence> Fence::withoutWork() const {
+  return work_ ? std::make_shared<Fence>(device_, nccl_) : nullptr;
 }
 
 }  // namespace adasum

@@ -6,6 +6,8 @@
 namespace adasum {
 namespace {
 
+constexpr std::chrono::seconds kConnectingProbePeriod{1};
+
 Signature withOrder(Signature own, const Operation& operation, int64_t skipped) {
   const std::array<uint64_t, 4> words{operation.sequence(), static_cast<uint64_t>(skipped),
                                       static_cast<uint64_t>(operation.call().type), own.hash};
@@ -24,10 +26,11 @@ Signature withOrder(Signature own, const Operation& operation, int64_t skipped) 
 }  // namespace
 
 Engine::Engine(std::shared_ptr<GroupState> state, std::shared_ptr<Transport> transport,
-               Schedule schedule)
+               Schedule schedule, FindLost findLost)
     : state_(std::move(state)),
       transport_(std::move(transport)),
       schedule_(std::move(schedule)),
+      findLost_(std::move(findLost)),
       cpu_(onTorchThreads),
       context_(*transport_, cpu_) {}
 
@@ -36,6 +39,7 @@ WorkPtr Engine::submit(Task task) {
       std::make_shared<Operation>(task.call, std::holds_alternative<StreamBody>(task.body));
   const auto work =
       c10::make_intrusive<Work>(state_, operation, task.inputs, std::move(task.outputs));
+  work->setFutureValue(std::move(task.futureValue));
   if (task.timeout == c10d::kUnsetTimeout) {
     task.timeout = state_->timeout();
   }
@@ -85,22 +89,48 @@ void Engine::start(Visit& /*visit*/, const c10::intrusive_ptr<Work>& work, Task&
                    StreamBody& body) {
   Operation& operation = *work->operation();
   if (task.signature) {
-    // The comparison starts first: if ranks disagree, NCCL may block this thread while it connects,
-    // and only the comparison's failure would release it.
+    // The comparison starts first: if ranks disagree, NCCL may keep this thread waiting while it
+    // connects, and only the comparison's failure would release it.
     progress_.post([this, job = open(work, task, {})] { run(job); });
   }
-  const WorkPtr nccl = body.enqueue([&] {
-    if (!operation.blockUntilOffHost(Clock::now() + 2 * task.timeout, interruptCall)) {
-      throw Error(timedOut(2 * task.timeout));
+  // An error of NCCL's own may have left the peers half way through the call.
+  const auto openIfNew = [&] {
+    if (operation.state() == Operation::State::New) {
+      state_->open(work->operation(), Operation::State::OnStream);
     }
-    state_->throwIfUnusable();
-  });
-  if (body.captured) {
-    operation.begin(state_->sequence(), Operation::State::OnStream);
-  } else if (!task.signature) {
-    state_->open(work->operation(), Operation::State::OnStream);
+  };
+  WorkPtr nccl;
+  try {
+    nccl = body.enqueue(whileNcclConnects(task));
+  } catch (const std::runtime_error&) {
+    openIfNew();
+    throw;
+  } catch (const c10::DistError&) {
+    openIfNew();
+    throw;
   }
-  work->publishOnStream(nccl);  // before a later call gets onto the stream
+  body.tracked ? openIfNew() : operation.begin(state_->sequence(), Operation::State::OnStream);
+  work->publishOnStream(body.nccl, nccl);  // before a later call gets onto the stream
+}
+
+Nccl::KeepWaiting Engine::whileNcclConnects(const Task& task) {
+  // A comparison times out by itself, and can say who is missing.
+  const auto timeout = task.signature ? 2 * task.timeout : task.timeout;
+  const uint64_t sequence = state_->sequence() + (task.signature ? 0 : 1);
+  return [this, call = task.call, timeout, sequence, begin = Clock::now(),
+          probed = Clock::now()]() mutable {
+    interruptCall();
+    state_->throwIfUnusable();
+    if (Clock::now() - begin > timeout) {
+      throw Error(timedOut(timeout));
+    }
+    if (Clock::now() - probed > kConnectingProbePeriod) {
+      probed = Clock::now();
+      if (const int peer = findLost_(call, sequence); peer >= 0) {
+        throw Error({Failure::Kind::PeerLost, {peer}});
+      }
+    }
+  };
 }
 
 void Engine::start(Visit& visit, const c10::intrusive_ptr<Work>& work, Task& task,

@@ -10,8 +10,11 @@ namespace adasum {
 // their bodies, and turns what these throw into failures.
 class Engine {
  public:
-  Engine(std::shared_ptr<GroupState> state, std::shared_ptr<Transport> transport,
-         Schedule schedule);
+  // See Departures.
+  using FindLost = std::function<int(const Call&, uint64_t sequence)>;
+
+  Engine(std::shared_ptr<GroupState> state, std::shared_ptr<Transport> transport, Schedule schedule,
+         FindLost findLost);
 
   GroupState& state() const { return *state_; }
   const Schedule& schedule() const { return schedule_; }
@@ -49,12 +52,14 @@ class Engine {
   void start(Visit& visit, const c10::intrusive_ptr<Work>& work, Task& task, HostBody& body);
   void start(Visit& visit, const c10::intrusive_ptr<Work>& work, Task& task, StreamBody& body);
   void start(Visit& visit, const c10::intrusive_ptr<Work>& work, Task& task, LibraryBody& body);
+  Nccl::KeepWaiting whileNcclConnects(const Task& task);
   Job open(const c10::intrusive_ptr<Work>& work, Task& task, HostBody body);
   void run(const Job& job);
 
   std::shared_ptr<GroupState> state_;
   std::shared_ptr<Transport> transport_;
   Schedule schedule_;
+  FindLost findLost_;
   CpuDevice cpu_;
   Context context_;
   std::atomic<int64_t> skipped_ = 0;

@@ -29,4 +29,8 @@ void withoutGil(const std::function<void()>& wait) {
   python.runWithoutGil(wait);
 }
 
+bool isUnwinding() {
+  return python.isUnwinding();
+}
+
 }  // namespace adasum

@@ -9,6 +9,7 @@ namespace adasum {
 struct Interpreter {
   void (*raiseIfInterrupted)() = [] {};
   void (*runWithoutGil)(const std::function<void()>&) = [](const auto& body) { body(); };
+  bool (*isUnwinding)() = [] { return false; };
 };
 
 // Once, before any group is made.
@@ -25,5 +26,8 @@ void interruptCall();
 
 // For waits that torch may reach with the GIL held, as from get_future() and is_completed().
 void withoutGil(const std::function<void()>& wait);
+
+// Whether the program is handling an exception, or is ending because of one.
+bool isUnwinding();
 
 }  // namespace adasum

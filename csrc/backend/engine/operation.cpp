@@ -93,9 +93,12 @@ const Failure* Operation::failure() const {
 
 bool Operation::poll() {
   try {
-    if (const auto placed = state_ == State::OnStream ? fence() : nullptr;
-        placed && placed->reached()) {
+    // NCCL can fail while the signatures are still being compared.
+    const State state = state_;
+    if (const auto placed = usesStream_ && !hasEnded(state) ? fence() : nullptr;
+        placed && placed->reached() && state == State::OnStream) {
       moveTo(State::Succeeded);
+      placeFence(nullptr);  // with any tensors that it holds
     }
   } catch (...) {
     fail(failureOf(std::current_exception()));
@@ -146,12 +149,22 @@ void Operation::placeFence(std::shared_ptr<const Fence> fence) {
   fence_.swap(fence);  // the old one may release tensors, and goes after the lock
 }
 
+bool Operation::holdsUpStream() const {
+  try {
+    const auto placed = fence();
+    return placed && !placed->reached();
+  } catch (const std::exception&) {
+    return true;
+  }
+}
+
 void Operation::blockCurrentStream() {
   if (const auto placed = fence()) {
     placed->blockCurrentStream();
     // An event takes over from NCCL's Work, which would keep the outputs' memory from being reused.
-    if (placed->followsNccl()) {
-      placeFence(std::make_shared<Fence>(call_.device));
+    // But a message may have a communicator of its own, whose errors only that Work can tell.
+    if (auto event = call_.collective() ? placed->withoutWork() : nullptr) {
+      placeFence(std::move(event));
     }
   }
 }

@@ -15,6 +15,7 @@ struct Call {
   const char* name;
   c10::Device device = at::kCPU;
   int peer = -1;  // of a send, or of a receive that names one
+  int root = -1;
 
   bool collective() const { return !c10d::isP2POp(type); }
 };
@@ -66,6 +67,8 @@ class Operation {
   // A fence is not reached before it is placed.
   void placeFence(std::shared_ptr<const Fence> fence);
   void blockCurrentStream();
+  // Whether its kernels may still be running, even if it has failed. Asks the device.
+  bool holdsUpStream() const;
 
  private:
   void transition(State to, Failure* failure);

@@ -27,12 +27,14 @@ struct HostBody {
 };
 
 // Queues its work on a stream, from the caller's thread. A signature is compared beside that, and
-// then an exception or a disagreement breaks the group. Without one, an exception refuses the call.
+// then an exception or a disagreement breaks the group. Without one, a complaint about the
+// arguments only refuses the call.
 struct StreamBody {
+  std::shared_ptr<Nccl> nccl;
   // Returns NCCL's Work, or null if the results are final at the end of the current stream.
-  std::function<WorkPtr(const std::function<void()>& waitForAgreement)> enqueue;
-  // Events inside a graph cannot be asked about, so such a call is not tracked.
-  bool captured = false;
+  std::function<WorkPtr(const Nccl::KeepWaiting&)> enqueue;
+  // If not, it is neither numbered nor watched.
+  bool tracked = true;
 };
 
 // Hands the call to Gloo or MPI, which match calls by themselves and take no signature.
@@ -51,6 +53,8 @@ struct Task {
   std::optional<Signature> signature;
   std::variant<HostBody, StreamBody, LibraryBody> body;
   std::chrono::milliseconds timeout = c10d::kUnsetTimeout;  // the group's
+  // A Python object that its future holds in place of the outputs, which then share one storage.
+  c10::IValue futureValue = {};
 };
 
 }  // namespace adasum

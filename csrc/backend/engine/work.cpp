@@ -28,12 +28,12 @@ void Work::end(std::optional<Failure> failure) {
   group_->forget(*operation_);
 }
 
-void Work::publishOnStream(const WorkPtr& nccl) {
+void Work::publishOnStream(const std::shared_ptr<Nccl>& nccl, const WorkPtr& work) {
   endProfilerEvent();
-  operation_->placeFence(std::make_shared<Fence>(operation_->call().device, nccl));
-  future_ = nccl ? nccl->getFuture() : completedFuture();
+  operation_->placeFence(std::make_shared<Fence>(operation_->call().device, nccl, work));
+  future_ = work ? work->getFuture() : completedFuture();
   // A batch's future has no tensors, and so no events. Nor has a gather's away from its root.
-  if (nccl && future_ && (future_->hasError() || future_->storages().empty())) {
+  if (work && future_ && (future_->hasError() || future_->storages().empty())) {
     future_.reset();
   }
 }

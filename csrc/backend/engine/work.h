@@ -24,15 +24,16 @@ class Work final : public c10d::Work {
   const OperationPtr& operation() const { return operation_; }
   GroupState& group() const { return *group_; }
   void setSourceRank(int rank) { sourceRank_ = rank; }
-  // These two are set before the user has the Work. The listener is told when a thread starts and
+  // These three are set before the user has the Work. The listener is told when a thread starts and
   // stops waiting.
   void setQueueTimeout(std::chrono::milliseconds timeout) { queueTimeout_ = timeout; }
+  void setFutureValue(c10::IValue value) { futureValue_ = std::move(value); }
   void setWaitListener(std::function<void(bool)> listener) { waitListener_ = std::move(listener); }
 
   // The engine calls one of these. The outputs are final, or the call has failed:
   void end(std::optional<Failure> failure = {});
-  // The outputs will be final at the end of NCCL's work, or else of the current stream:
-  void publishOnStream(const WorkPtr& nccl = {});
+  // The outputs will be final at the end of NCCL's `work`, or else of the current stream:
+  void publishOnStream(const std::shared_ptr<Nccl>& nccl, const WorkPtr& work);
 
  private:
   void endProfilerEvent();
@@ -45,12 +46,14 @@ class Work final : public c10d::Work {
   FuturePtr heldFuture() const;
   FuturePtr futureOnHost();
   FuturePtr futureOnStream();
+  FuturePtr newFuture() const;
   FuturePtr completedFuture() const;
   void complete(c10::ivalue::Future& future) const;
 
   std::shared_ptr<GroupState> group_;
   OperationPtr operation_;
   Tensors outputs_;
+  c10::IValue futureValue_;
   std::atomic<int> sourceRank_;
   std::chrono::milliseconds queueTimeout_ = kCentury;
   std::function<void(bool)> waitListener_;
@@ -58,7 +61,7 @@ class Work final : public c10d::Work {
   FuturePtr future_;  // under c10d's mutex_. On the host, it is made only when asked for.
 };
 
-// A future for a list of tensors that orders streams on `device`.
-FuturePtr makeFuture(c10::Device device);
+// A future that orders streams on `device`.
+FuturePtr makeFuture(c10::Device device, const c10::TypePtr& type = c10::ListType::ofTensors());
 
 }  // namespace adasum

@@ -3,10 +3,9 @@
 
 namespace adasum {
 
-FuturePtr makeFuture(c10::Device device) {
+FuturePtr makeFuture(c10::Device device, const c10::TypePtr& type) {
   return c10::make_intrusive<c10::ivalue::Future>(
-      c10::ListType::ofTensors(),
-      device.is_cpu() ? std::vector<c10::Device>{} : std::vector{device});
+      type, device.is_cpu() ? std::vector<c10::Device>{} : std::vector{device});
 }
 
 FuturePtr Work::getFuture() {
@@ -43,7 +42,7 @@ FuturePtr Work::futureOnHost() {
   if (hasEnded(operation_->state()) && (endSeen_ || !collective || callbacks.idle())) {
     return completedFuture();
   }
-  FuturePtr future = makeFuture(operation_->call().device);
+  FuturePtr future = newFuture();
   if (const std::scoped_lock lock(mutex_); future_) {
     return future_;
   } else {
@@ -79,8 +78,13 @@ FuturePtr Work::heldFuture() const {
   return future_;
 }
 
+FuturePtr Work::newFuture() const {
+  const c10::Device device = operation_->call().device;
+  return futureValue_.isNone() ? makeFuture(device) : makeFuture(device, c10::PyObjectType::get());
+}
+
 FuturePtr Work::completedFuture() const {
-  FuturePtr future = makeFuture(operation_->call().device);
+  FuturePtr future = newFuture();
   complete(*future);
   return future;
 }
@@ -88,8 +92,11 @@ FuturePtr Work::completedFuture() const {
 void Work::complete(c10::ivalue::Future& future) const {
   if (const Failure* failure = operation_->failure()) {
     future.setError(exceptionFor(operation_->id(), *failure));
-  } else {
+  } else if (futureValue_.isNone()) {
     future.markCompleted(outputs_);
+  } else {
+    // Or torch would take the GIL to search the object for storages.
+    future.markCompleted(futureValue_, std::vector{outputs_[0].storage().getWeakStorageImpl()});
   }
 }
 

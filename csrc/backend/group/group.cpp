@@ -9,6 +9,7 @@ Group::Group(Membership membership)
       transport_(std::move(membership.transport)),
       split_(std::move(membership.split)),
       rollCall_(std::move(membership.store), rank(), size()),
+      departures_(transport_, rollCall_),
       state_(std::make_shared<GroupState>(
           membership.timeout, membership.blockingWait,
           GroupState::OnFailure{
@@ -16,29 +17,30 @@ Group::Group(Membership membership)
               .rollCall =
                   [this](const Operation& failed) { return rollCall_.afterFailure(failed); }})),
       engine_(std::make_shared<Engine>(
-          state_, transport_, Schedule(membership.algorithm, rank(), membership.nodeOfRank))),
+          state_, transport_, Schedule(membership.algorithm, rank(), membership.nodeOfRank),
+          std::bind_front(&Departures::findLost, &departures_))),
       devices_(membership.accelerator, std::move(membership.makeNccl), transport_),
       libraryCalls_(*engine_, transport_->traits().messagesHaveFutures),
       hostCalls_(c10::make_intrusive<HostCalls>(libraryCalls_, library_,
                                                 transport_->traits().takesDeviceMemory)) {
   if (membership.watchdog) {
-    watchdog_.emplace(*state_, rollCall_, *transport_, membership.accelerator);
+    watchdog_.emplace(*state_, rollCall_, departures_, rank(), membership.accelerator);
   }
 }
 
 void Group::setTimeout(std::chrono::milliseconds timeout) {
   state_->setTimeout(timeout);
   library_->setTimeout(timeout);
-  if (const BackendPtr nccl = devices_.nccl()) {
-    nccl->setTimeout(timeout);
+  if (const auto nccl = devices_.nccl()) {
+    nccl->backend().setTimeout(timeout);
   }
 }
 
 void Group::disconnect() {
   transport_->disconnect();
   libraryCalls_.cancelMessages();
-  if (const BackendPtr nccl = devices_.nccl()) {
-    nccl->abort();
+  if (const auto nccl = devices_.nccl()) {
+    nccl->abort([&] { return std::ranges::any_of(state_->tracked(), &Operation::holdsUpStream); });
   }
 }
 
@@ -70,13 +72,13 @@ void Group::close(std::chrono::milliseconds grace, Failure::Kind reason) {
   try {
     waitUntilQuiet(Clock::now() + grace);
   } catch (...) {
-    tearDown(reason);
+    tearDown({}, reason);
     throw;
   }
-  tearDown(reason);
+  tearDown(grace, reason);
 }
 
-void Group::tearDown(Failure::Kind reason) {
+void Group::tearDown(std::chrono::milliseconds grace, Failure::Kind reason) {
   if (!state_->close(reason)) {
     return;
   }
@@ -105,7 +107,12 @@ void Group::tearDown(Failure::Kind reason) {
   if (state_->broken() && !transport_->traits().releasesOnFailure) {
     abandon(engine_);  // with its scratch memory
   }
-  devices_.shutdown(state_->broken());
+  // After an exception the other ranks are not about to end too, so NCCL must not wait for them.
+  const bool inGoodOrder = devices_.nccl() && !state_->broken() && !isUnwinding();
+  if (inGoodOrder) {
+    rollCall_.sayFarewell(state_->sequence());
+  }
+  devices_.shutdown(state_->broken(), inGoodOrder ? grace : std::chrono::milliseconds());
 }
 
 }  // namespace adasum

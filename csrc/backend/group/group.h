@@ -32,12 +32,13 @@ class Group {
  private:
   void disconnect();
   void waitUntilQuiet(Clock::time_point deadline);
-  void tearDown(Failure::Kind reason);
+  void tearDown(std::chrono::milliseconds grace, Failure::Kind reason);
 
   BackendPtr library_;
   std::shared_ptr<Transport> transport_;
   Membership::Split split_;
   RollCall rollCall_;
+  Departures departures_;
   std::shared_ptr<GroupState> state_;
   std::shared_ptr<Engine> engine_;
   Devices devices_;

@@ -3,6 +3,7 @@
 #include "backend/compat.h"
 #include "backend/device/accelerator.h"
 #include "collectives/schedule.h"
+#include "transport/nccl/nccl.h"
 
 namespace adasum {
 
@@ -10,14 +11,15 @@ namespace adasum {
 // not every build of torch ships the headers of Gloo and NCCL.
 struct Membership {
   // Makes the backend for some of the members.
-  using Split = std::function<BackendPtr(const c10::intrusive_ptr<c10d::Store>& store,
-                                         const std::vector<int>& ranks, const std::string& name,
-                                         std::chrono::milliseconds timeout)>;
+  using Split = std::function<BackendPtr(
+      const c10::intrusive_ptr<c10d::Store>& store, const std::vector<int>& ranks,
+      const std::string& name, std::chrono::milliseconds timeout,
+      const c10::intrusive_ptr<c10d::Backend::Options>& options)>;
 
   c10::intrusive_ptr<c10d::Store> store;
   BackendPtr library;                    // Gloo or MPI
   std::shared_ptr<Transport> transport;  // for host memory
-  std::function<BackendPtr()> makeNccl;  // empty if device tensors go through the host
+  std::function<NcclParts()> makeNccl;   // empty if device tensors go through the host
   Split split;
   Accelerator accelerator;
   std::vector<int> nodeOfRank;

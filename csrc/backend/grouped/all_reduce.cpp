@@ -45,34 +45,37 @@ HostBody throughHost(const Schedule& schedule, const RequestPtr& request,
   }};
 }
 
+// So that the allocator hands their memory out again only once `stream` is done with it.
+void recordOn(c10::Stream stream, c10::ArrayRef<at::Tensor> tensors) {
+  const c10::impl::VirtualGuardImpl streams(stream.device_type());
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    if (i == 0 || !tensors[i].is_alias_of(tensors[i - 1])) {
+      streams.recordDataPtrOnStream(tensors[i].storage().data_ptr(), stream);
+    }
+  }
+}
+
 // The side stream must be the current one by the time the body runs.
 StreamBody overNccl(const Schedule& schedule, const RequestPtr& request,
-                    const std::shared_ptr<SideStream>& side, const BackendPtr& nccl,
+                    const std::shared_ptr<SideStream>& side, std::shared_ptr<Nccl> nccl,
                     bool keptByCaller) {
   const auto inputsReady = std::make_shared<Fence>(request->device());
-  return {[&schedule, request, side, nccl, inputsReady,
-           keptByCaller](const std::function<void()>& waitForAgreement) {
+  const auto enqueue = [&schedule, request, side, inputsReady,
+                        keptByCaller](const Nccl::KeepWaiting& keepWaiting) {
     inputsReady->blockCurrentStream();
-    if (!std::exchange(side->connected, true)) {
-      // A communicator that is still starting cannot be aborted, so this once the ranks agree
-      // first.
-      waitForAgreement();
-      // NCCL starts a communicator only in a call that all ranks make together.
-      Tensors token{at::zeros({1}, at::device(request->device()))};
-      nccl->allreduce(token)->synchronize();
-    }
-    const c10::impl::VirtualGuardImpl streams(request->device().type());
-    for (const at::Tensor& tensor : request->tensors()) {
-      if (!keptByCaller) {
-        streams.recordDataPtrOnStream(tensor.storage().data_ptr(), side->stream);
-      }
+    if (!keptByCaller) {
+      recordOn(side->stream, request->tensors());
     }
     if (const auto& norms = request->norms()) {
-      streams.recordDataPtrOnStream(norms->storage().data_ptr(), side->stream);
+      recordOn(side->stream, *norms);
     }
+    const auto buffers =
+        std::make_shared<std::pair<RequestPtr, std::shared_ptr<SideStream>>>(request, side);
+    side->overNccl->beginCall(keepWaiting, buffers);
     enqueueReduction(schedule, *request, *side);
     return WorkPtr();
-  }};
+  };
+  return {std::move(nccl), enqueue};
 }
 
 }  // namespace
@@ -92,31 +95,32 @@ WorkPtr submitAllReduce(Engine& engine, Devices& devices, Tensors tensors,
   auto countRefusal = c10::make_scope_exit([&] { engine.countSkipped(); });
   const auto request = std::make_shared<const Request>(std::move(tensors), options);
   Task task{call, request->tensors(), request->tensors(), request->signature(),
-            {},   options.timeout};
+            {},   options.timeout,    options.futureValue};
 
-  c10::OptionalDeviceGuard deviceGuard;
-  c10::OptionalStreamGuard streamGuard;
+  const auto submit = [&](auto body) {
+    task.body = std::move(body);
+    WorkPtr work = engine.submit(std::move(task));
+    countRefusal.release();
+    return work;
+  };
   if (call.device.is_cpu()) {
-    task.body = onCpu(engine.schedule(), request, options.awaited);
-  } else {
-    const BackendPtr nccl = devices.ncclFor(call.device, engine.state().timeout());
-    deviceGuard.reset_device(call.device);
-    TORCH_CHECK(!devices.accelerator().capturing(),
-                "adasum: Adasum and grouped calls cannot be captured in a CUDA graph");
-    const auto side = devices.sideStream(call.device);
-    if (nccl) {
-      // FSDP2 holds its buffers until its stream has waited. Recording them as well would put off
-      // their reuse until the GPU has caught up with the host, so they would pile up.
-      const bool keptByCaller = options.onMesh.mesh && options.awaited;
-      task.body = overNccl(engine.schedule(), request, side, nccl, keptByCaller);
-      streamGuard.reset_stream(side->stream);
-    } else {
-      task.body = throughHost(engine.schedule(), request, side);
-    }
+    return submit(onCpu(engine.schedule(), request, options.awaited));
   }
-  WorkPtr work = engine.submit(std::move(task));
-  countRefusal.release();
-  return work;
+
+  const auto nccl = devices.ncclFor(call.device, engine.state().timeout());
+  const c10::DeviceGuard deviceGuard(call.device);
+  TORCH_CHECK(!devices.accelerator().capturing(),
+              "adasum: Adasum and grouped calls cannot be captured in a CUDA graph");
+  const auto side = devices.sideStream(call.device);
+  if (!nccl) {
+    return submit(throughHost(engine.schedule(), request, side));
+  }
+  // FSDP2 holds its buffers until its stream has waited. Recording them as well would put off
+  // their reuse until the GPU has caught up with the host, so they would pile up.
+  const bool keptByCaller = options.onMesh.mesh && options.awaited;
+  StreamBody body = overNccl(engine.schedule(), request, side, nccl, keptByCaller);
+  const c10::StreamGuard streamGuard(side->stream);
+  return submit(std::move(body));
 }
 
 }  // namespace adasum

@@ -127,7 +127,7 @@ bool isGroupable(const Tensors& tensors, const c10d::ReduceOp& op) {
 
 Request::Request(Tensors tensors, const GroupedOptions& options)
     : tensors_(std::move(tensors)), norms_(options.norms), onMesh_(options.onMesh) {
-  const auto& [op, prescale, postscale, norms, timeout, awaited, onMesh] = options;
+  const auto& [op, prescale, postscale, norms, timeout, awaited, onMesh, futureValue] = options;
   const auto known = lookUp<Op>(kOps, op.op_);
   TORCH_CHECK_VALUE(known, "adasum: a grouped allreduce cannot take PREMUL_SUM; ",
                     "use SUM with prescale_factor");

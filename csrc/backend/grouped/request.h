@@ -23,6 +23,7 @@ struct GroupedOptions {
   std::chrono::milliseconds timeout = c10d::kUnsetTimeout;
   bool awaited = false;  // the caller will wait for it at once
   OnMesh onMesh = {};
+  c10::IValue futureValue = {};  // see Task
 };
 
 // An Adasum or grouped allreduce, checked and ready for a schedule.

@@ -9,6 +9,7 @@
 
 #include "backend/c10d/backend.h"
 #include "backend/c10d/batch_work.h"
+#include "backend/python/buckets.h"
 #include "backend/python/kernel_probe.h"
 #include "backend/tensors/checksum.h"
 #include "transport/gloo/gloo_transport.h"
@@ -48,6 +49,12 @@ void runWithoutGil(const std::function<void()>& body) {
     released.emplace();
   }
   body();
+}
+
+bool pythonIsUnwinding() {
+  const py::gil_scoped_acquire gil;
+  const auto sys = py::module_::import("sys");
+  return !py::tuple(sys.attr("exc_info")())[0].is_none() || py::hasattr(sys, "last_value");
 }
 
 // Torch's own binding of exception() cannot return one to Python.
@@ -143,9 +150,13 @@ void bindBackend(py::module_& module) {
       .value("ring", Algorithm::Ring)
       .value("hierarchical", Algorithm::Hierarchical);
 
+  py::class_<NcclParts>(module, "NcclParts")
+      .def(py::init<BackendPtr, std::function<uintptr_t()>, std::vector<uintptr_t>>(), "backend"_a,
+           "communicator"_a, "addresses"_a);
+
   py::class_<Membership>(module, "Membership")
       .def(py::init([](c10::intrusive_ptr<c10d::Store> store, BackendPtr library,
-                       std::shared_ptr<Transport> transport, std::function<BackendPtr()> makeNccl,
+                       std::shared_ptr<Transport> transport, std::function<NcclParts()> makeNccl,
                        Membership::Split split, std::vector<int> nodeOfRank,
                        std::chrono::milliseconds timeout, Algorithm algorithm, bool blockingWait,
                        bool watchdog) {
@@ -174,6 +185,8 @@ void bindBackend(py::module_& module) {
            "postscale"_a = 1.0, "norms"_a = py::none(), "awaited"_a = false)
       .def("reduce_on_mesh", &reduceOnMesh, "mesh"_a, "layers"_a, "parameters"_a, "norms"_a,
            "awaited"_a)
+      .def("reduce_bucket", &reduceBucket, "bucket"_a, "mesh"_a = py::none(),
+           "parameters"_a = std::vector<int64_t>(), "table"_a = py::none(), "first_row"_a = 0)
       // Torch calls this on ranks outside a new group. Subgroups connect by themselves.
       .def("perform_nocolor_split", [](Backend&, const py::object&) {})
       .def("scratch_bytes", &Backend::scratchBytes, WithoutGil())
@@ -190,7 +203,7 @@ PYBIND11_MODULE(_C, module) {
   py::module_::import("torch.distributed");
   mainThread =
       py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>();
-  setInterpreter({raiseKeyboardInterrupt, runWithoutGil});
+  setInterpreter({raiseKeyboardInterrupt, runWithoutGil, pythonIsUnwinding});
   py::register_local_exception_translator([](std::exception_ptr error) {
     try {
       std::rethrow_exception(std::move(error));
@@ -203,6 +216,7 @@ PYBIND11_MODULE(_C, module) {
   bindWork<BatchWork>(module, "BatchWork");
   bindTransports(module);
   bindBackend(module);
+  module.def("plain_parameters", &plainParameters, "bucket"_a);
   module.def("checksums", &checksums, "tensors"_a, "copies"_a, WithoutGil());
   module.def("instruction_set", [] { return supportedLoops().front()->name; });
 

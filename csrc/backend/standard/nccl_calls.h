@@ -1,7 +1,5 @@
 #pragma once
 
-#include <span>
-
 #include "backend/device/devices.h"
 #include "backend/engine/engine.h"
 
@@ -23,6 +21,15 @@ struct HeldCall {
 
 WorkPtr submitToNccl(Engine& engine, Devices& devices, StandardCall standard);
 // As one NCCL group, with one Work.
-WorkPtr submitToNccl(Engine& engine, Devices& devices, std::span<HeldCall> batch);
+WorkPtr submitToNccl(Engine& engine, Devices& devices, std::vector<HeldCall> batch);
+
+// Whether NCCL's own allreduce can serve a call that is also groupable. It then has NVLS, and can
+// be captured in a graph.
+bool ncclCoalesces(const Tensors& tensors, const c10d::ReduceOp& op);
+WorkPtr coalesceOnNccl(Engine& engine, Devices& devices, const Tensors& tensors,
+                       const c10d::AllreduceCoalescedOptions& options);
+
+// Starts the device's communicator now, and not in its first call.
+void startNccl(Engine& engine, Devices& devices, c10::Device device);
 
 }  // namespace adasum

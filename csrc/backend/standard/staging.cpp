@@ -4,7 +4,7 @@
 #include <c10/core/InferenceMode.h>
 #include <c10/core/StreamGuard.h>
 
-#include "backend/device/streams.h"
+#include "transport/streams.h"
 #include "transport/tensors.h"
 
 namespace adasum {

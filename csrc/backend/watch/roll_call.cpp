@@ -1,9 +1,10 @@
 #include "backend/watch/roll_call.h"
 
-#include <future>
 #include <map>
 #include <sstream>
 #include <thread>
+
+#include "common/helper_thread.h"
 
 namespace adasum {
 namespace {
@@ -67,28 +68,24 @@ Answer RollCall::ask(std::function<Answer(c10d::Store&)> question) const {
   if (*stuck_) {
     return {};
   }
-  std::packaged_task<Answer()> task([store = store_, question = std::move(question)] {
+  const auto answer = std::make_shared<Answer>();
+  const auto over = std::make_shared<std::atomic<bool>>();
+  const auto call = [store = store_, question = std::move(question), answer, over, stuck = stuck_] {
     try {
-      return question(*store);
-    } catch (const std::exception&) {
-      return Answer{};
+      *answer = question(*store);
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): no answer is one too
     }
-  });
-  std::future<Answer> answer = task.get_future();
-  std::thread thread([task = std::move(task), stuck = stuck_]() mutable {
-    task();
+    *over = true;
     *stuck = false;
-  });
-  if (answer.wait_for(2 * kGrace) != std::future_status::ready) {
+  };
+  const auto justAnswered = [&] {
     *stuck_ = true;
-    if (answer.wait_for(0s) != std::future_status::ready) {
-      thread.detach();
-      return {};
+    if (*over) {
+      *stuck_ = false;
     }
-    *stuck_ = false;  // it was answered just now
-  }
-  thread.join();
-  return answer.get();
+    return over->load();
+  };
+  return runOnHelper(call, 2 * kGrace, justAnswered) ? *answer : Answer{};
 }
 
 Attendance RollCall::afterFailure(const Operation& failed) const {
@@ -104,6 +101,19 @@ void RollCall::announce(uint64_t sequence) const {
   ask<bool>([key = c10::str("reached/", rank_), sequence](c10d::Store& store) {
     store.set(key, std::to_string(sequence));
     return true;
+  });
+}
+
+void RollCall::sayFarewell(uint64_t sequence) const {
+  ask<bool>([key = c10::str("left/", rank_), sequence](c10d::Store& store) {
+    store.set(key, std::to_string(sequence));
+    return store.check({key});  // a set alone may still be on its way
+  });
+}
+
+bool RollCall::leftAfter(int peer, uint64_t sequence) const {
+  return ask<bool>([key = c10::str("left/", peer), sequence](c10d::Store& store) {
+    return store.check({key}) && std::stoull(store.get_to_str(key)) >= sequence;
   });
 }
 

@@ -18,6 +18,10 @@ class RollCall {
   void announce(uint64_t sequence) const;
   std::optional<std::vector<int>> whoLacks(uint64_t sequence) const;
 
+  // A rank that ends its group in good order says how many collectives it has finished.
+  void sayFarewell(uint64_t sequence) const;
+  bool leftAfter(int peer, uint64_t sequence) const;
+
  private:
   template <class Answer>
   Answer ask(std::function<Answer(c10d::Store&)> question) const;

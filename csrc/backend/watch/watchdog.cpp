@@ -14,11 +14,12 @@ constexpr auto kProbePeriod = 3s;
 
 }  // namespace
 
-Watchdog::Watchdog(GroupState& group, RollCall rollCall, Transport& transport,
+Watchdog::Watchdog(GroupState& group, RollCall rollCall, const Departures& departures, int rank,
                    Accelerator accelerator)
     : group_(group),
       rollCall_(std::move(rollCall)),
-      transport_(transport),
+      departures_(departures),
+      rank_(rank),
       accelerator_(std::move(accelerator)),
       thread_([this, stop = stop_.get_future()] { run(stop); }) {}
 
@@ -66,7 +67,7 @@ void Watchdog::reportStall(const Operation& oldest) {
   }
   if (waited > stall && warned_ < oldest.sequence()) {
     warned_ = announced_;
-    std::cerr << stallMessage({transport_.rank(), oldest.id(), waited, group_.timeout(),
+    std::cerr << stallMessage({rank_, oldest.id(), waited, group_.timeout(),
                                rollCall_.whoLacks(oldest.sequence())}) +
                      "\n";
   }
@@ -78,24 +79,12 @@ void Watchdog::policeStream(Operation& operation) {
     group_.fail(operation, timedOut(group_.timeout()));
   } else if (now - std::max(operation.started(), probed_) > kProbePeriod) {
     probed_ = now;
-    // A peer that has finished the call may leave while our side of it takes a moment more.
-    if (const int peer = findLostPeer(operation.call());
+    // A peer that has finished the call may die while our side of it takes a moment more.
+    if (const int peer = departures_.findLost(operation.call(), operation.sequence());
         peer >= 0 && !operation.blockThread(now + kProbePeriod)) {
       group_.fail(operation, {Failure::Kind::PeerLost, {peer}});
     }
   }
-}
-
-// Rank 0 watches everyone and everyone watches rank 0, which disconnects when it finds a loss.
-int Watchdog::findLostPeer(const Call& call) {
-  const int first = call.collective() ? 0 : call.peer;
-  const int last = call.collective() && transport_.rank() == 0 ? transport_.size() - 1 : first;
-  for (int peer = std::max(first, 0); peer <= last; ++peer) {
-    if (peer != transport_.rank() && transport_.lost(peer)) {
-      return peer;
-    }
-  }
-  return -1;
 }
 
 }  // namespace adasum

@@ -4,8 +4,7 @@
 
 #include "backend/device/accelerator.h"
 #include "backend/engine/group_state.h"
-#include "backend/watch/roll_call.h"
-#include "transport/transport.h"
+#include "backend/watch/departures.h"
 
 namespace adasum {
 
@@ -13,7 +12,8 @@ namespace adasum {
 // waits for those on a stream, so it also fails these when time is up or a peer is lost.
 class Watchdog {
  public:
-  Watchdog(GroupState& group, RollCall rollCall, Transport& transport, Accelerator accelerator);
+  Watchdog(GroupState& group, RollCall rollCall, const Departures& departures, int rank,
+           Accelerator accelerator);
   ~Watchdog() { stop_.set_value(); }
 
  private:
@@ -21,11 +21,11 @@ class Watchdog {
   void inspect(Operation& operation, bool& sawCollective);
   void reportStall(const Operation& oldest);
   void policeStream(Operation& operation);
-  int findLostPeer(const Call& call);
 
   GroupState& group_;
   RollCall rollCall_;
-  Transport& transport_;
+  const Departures& departures_;
+  int rank_;
   Accelerator accelerator_;
   uint64_t announced_ = 0;
   uint64_t warned_ = 0;

@@ -145,11 +145,18 @@ void CpuDevice::sumTables(const double* tables, int count, const GramTable& resu
 
 void CpuDevice::coefficients(const GramTable& table, const Combination& combination, double* rows,
                              const NormSums& sums) {
+  const int64_t size = gramSize(table.inputs);
+  std::array<double, gramSize(kMaxInputs)> total{};
   for (int64_t segment = 0; segment < table.segments; ++segment) {
     double* row = rows + segment * table.inputs;
+    const double* gram = table.records + segment * size;
+    if (table.parts > 1) {
+      sumGrams(gram, table.parts, table.segments * size, table.inputs, total.data());
+      gram = total.data();
+    }
     const auto solve = [&](int inputs) __attribute__((always_inline)) {
       std::copy_n(combination.weights.begin(), inputs, row);
-      solveSegment({table.records, table.segments, inputs}, segment, combination.op, row, sums);
+      solveSegment(gram, inputs, segment, combination.op, row, sums);
     };
     table.inputs == 2 ? solve(2) : solve(table.inputs);  // a constant unrolls the rule's loops
   }

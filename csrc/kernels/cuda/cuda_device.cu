@@ -1,11 +1,13 @@
 #include "kernels/cuda/cuda_device.h"
 
 #include <algorithm>
-#include <cstring>
 #include <stdexcept>
 #include <string>
 
-#include "kernels/cuda/kernels.cuh"
+#include "kernels/cuda/combine.cuh"
+#include "kernels/cuda/copy.cuh"
+#include "kernels/cuda/dot_products.cuh"
+#include "kernels/cuda/table_cache.h"
 
 namespace adasum {
 namespace {
@@ -66,32 +68,34 @@ class CudaDevice final : public Device {
       targets.push_back({copy.to, {0, copy.bytes}});
       sources.push_back(copy.from);
     }
-    const Tiling tiling = cut(targets, copyTable_);
-    const auto uploaded = runtime_->upload(std::as_bytes(std::span(sources)));
-    launch(copyTiles, copyTable_.tiles(), tiling,
-           reinterpret_cast<const std::byte* const*>(uploaded.get()));
+    const Tiles tiles = cut(targets);
+    const std::byte* uploaded = tables_.onDevice(std::as_bytes(std::span(sources)));
+    launch(copyTiles, {tiles.count}, tiles.tiling,
+           reinterpret_cast<const std::byte* const*>(uploaded));
   }
 
   void gram(const Operands& operands, const GramTable& result) override {
-    const TiledOperands tiled = cut(operands);
-    visitFloating(operands.dtype, [&](auto value) { gramOf<decltype(value)>(tiled, result); });
+    const Tiles tiles = cut(operands.segments);
+    visitFloating(operands.dtype, [&](auto value) {
+      gramOf<decltype(value)>(tiles.of(operands), tiles.count, result);
+    });
   }
 
   void sumTables(const double* tables, int count, const GramTable& result) override {
-    launch(sumGramTables, ceilDiv(result.segments, kThreads), tables, count, result);
+    launch(sumGramTables, {ceilDiv(result.segments, kThreads)}, tables, count, result);
   }
 
   void coefficients(const GramTable& table, const Combination& combination, double* rows,
                     const NormSums& sums) override {
-    launch(findCoefficients, ceilDiv(table.segments, kThreads), table, combination.op,
+    launch(findCoefficients, {table.segments, kWarpSize}, table, combination.op,
            toKernel(combination.weights), rows, sums);
   }
 
   void combine(const Operands& operands, const Combination& combination) override {
-    const TiledOperands tiled = cut(operands);
+    const Tiles tiles = cut(operands.segments);
     const Op op = opFor(operands.dtype, combination.op);
     const auto run = [&](auto kernel) {
-      launch(kernel, table_.tiles(), tiled, op, toKernel(combination.weights),
+      launch(kernel, {tiles.count}, tiles.of(operands), op, toKernel(combination.weights),
              combination.segmentWeights, combination.scale);
     };
     if (!isFloating(operands.dtype)) {
@@ -109,60 +113,57 @@ class CudaDevice final : public Device {
   }
 
  private:
-  // A tiling's table, kept on the device for as long as calls repeat it.
-  struct Table {
-    std::vector<TiledSegment> onHost;
-    std::shared_ptr<std::byte> onDevice;
-
-    int64_t tiles() const { return onHost.back().firstTile; }
+  struct Grid {
+    int64_t blocks;
+    unsigned threads = kThreads;
   };
 
-  Tiling cut(std::span<const Segment> segments, Table& table) {
+  struct Tiles {
+    Tiling tiling;
+    int64_t count;
+
+    TiledOperands of(const Operands& operands) const {
+      TiledOperands tiled{tiling, {}, operands.count, operands.own};
+      std::copy(operands.others.begin(), operands.others.end(), tiled.others);
+      return tiled;
+    }
+  };
+
+  Tiles cut(std::span<const Segment> segments) {
     int64_t total = 0;
     for (const Segment& segment : segments) {
       total += segment.range.size();
     }
     const int64_t tileSize =
         std::clamp(roundUp(total / kWantedTiles, kSmallestTile), kSmallestTile, kLargestTile);
-    std::vector<TiledSegment> fresh;
-    cutIntoTiles(segments, tileSize, fresh);
-    const auto bytes = std::as_bytes(std::span(fresh));
-    if (fresh.size() != table.onHost.size() ||
-        std::memcmp(bytes.data(), table.onHost.data(), bytes.size()) != 0) {
-      table.onDevice = runtime_->upload(bytes);
-      table.onHost = std::move(fresh);
-    }
-    return {reinterpret_cast<const TiledSegment*>(table.onDevice.get()), std::ssize(segments),
-            tileSize};
-  }
-
-  TiledOperands cut(const Operands& operands) {
-    TiledOperands tiled{cut(operands.segments, table_), {}, operands.count, operands.own};
-    std::copy(operands.others.begin(), operands.others.end(), tiled.others);
-    return tiled;
+    std::vector<TiledSegment> onHost;
+    const int64_t count = cutIntoTiles(segments, tileSize, onHost);
+    tables_.makeRoom();
+    const std::byte* table = tables_.onDevice(std::as_bytes(std::span(onHost)));
+    return {{reinterpret_cast<const TiledSegment*>(table), std::ssize(segments), tileSize}, count};
   }
 
   template <class T, int N = 2>
-  void gramOf(const TiledOperands& operands, const GramTable& result) {
+  void gramOf(const TiledOperands& operands, int64_t tiles, const GramTable& result) {
     if constexpr (N < kMaxInputs) {
       if (operands.count > N) {
-        gramOf<T, N + 1>(operands, result);
+        gramOf<T, N + 1>(operands, tiles, result);
         return;
       }
     }
-    double* records = tileRecords_.reserve<double>(table_.tiles() * gramSize(N));
-    launch(gramOfTiles<T, N>, table_.tiles(), operands, records);
-    launch(gramOfSegments<N>, result.segments, operands.tiling, records, result.records);
+    double* records = tileRecords_.reserve<double>(tiles * gramSize(N));
+    launch(gramOfTiles<T, N>, {tiles}, operands, records);
+    launch(gramOfSegments<N>, {result.segments}, operands.tiling, records, result.records);
   }
 
   template <class... Parameters, class... Arguments>
-  void launch(void (*kernel)(Parameters...), int64_t blocks, const Arguments&... arguments) {
-    if (blocks == 0) {
+  void launch(void (*kernel)(Parameters...), Grid grid, const Arguments&... arguments) {
+    if (grid.blocks == 0) {
       return;
     }
     cudaLaunchConfig_t config{};
-    config.gridDim = dim3(static_cast<unsigned>(blocks));
-    config.blockDim = dim3(kThreads);
+    config.gridDim = dim3(static_cast<unsigned>(grid.blocks));
+    config.blockDim = dim3(grid.threads);
     config.stream = static_cast<cudaStream_t>(runtime_->stream());
     if (const cudaError_t error = cudaLaunchKernelEx(&config, kernel, arguments...);
         error != cudaSuccess) {
@@ -173,8 +174,7 @@ class CudaDevice final : public Device {
   }
 
   std::unique_ptr<CudaRuntime> runtime_;
-  Table table_;
-  Table copyTable_;
+  TableCache tables_{*runtime_};
   Scratch tileRecords_{*this};
 };
 

@@ -14,7 +14,7 @@ MpiTransport::MpiTransport(std::shared_ptr<Communicator> communicator)
 
 Transport::Traits MpiTransport::traits() const {
   Traits traits{.interruptible = true, .releasesOnFailure = false, .messagesHaveFutures = true};
-#if MPIX_CUDA_AWARE_SUPPORT
+#ifdef MPIX_CUDA_AWARE_SUPPORT
   traits.takesDeviceMemory = MPIX_Query_cuda_support() != 0;
 #endif
   return traits;

@@ -19,7 +19,7 @@
 #define __device__
 #define __forceinline__ inline
 #define __shared__ static
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 
 struct dim3 {
   dim3(unsigned x = 1) : x(x) {}
@@ -27,7 +27,7 @@ struct dim3 {
 };
 
 struct alignas(16) uint4 {
-  uint32_t words[4];
+  uint32_t x, y, z, w;
 };
 
 inline dim3 threadIdx;
@@ -92,6 +92,14 @@ inline void __syncthreads() {
 }
 inline double __shfl_down_sync(unsigned /*mask*/, double value, unsigned distance) {
   return Block::shuffleDown(value, distance);
+}
+template <class T>
+T __ldca(const T* address) {
+  return *address;
+}
+template <class T>
+void __stwb(T* address, T value) {
+  *address = value;
 }
 inline float __uint_as_float(uint32_t bits) {
   return std::bit_cast<float>(bits);

@@ -1,5 +1,6 @@
 #include "cuda/stream.h"
 
+#include <atomic>
 #include <map>
 #include <thread>
 
@@ -9,6 +10,7 @@ namespace simulated {
 namespace {
 
 constexpr uint32_t kTasksPerStall = 16;
+std::atomic<int> slowMilliseconds = 0;
 constexpr uint32_t kLongestStallMicroseconds = 3000;
 
 struct Streams {
@@ -23,6 +25,10 @@ Streams& streams() {
 }
 
 }  // namespace
+
+extern "C" void simulatedSlowDown(int milliseconds) {
+  slowMilliseconds = milliseconds;
+}
 
 bool Mark::reached() const {
   if (stream == nullptr) {
@@ -57,7 +63,11 @@ Stream& Stream::of(cudaStream_t handle) {
   const int device = useDevice();
   const std::scoped_lock lock(streams().mutex);
   Stream*& stream = streams().defaults[device];
-  return stream != nullptr ? *stream : *(stream = &make(device, 0));
+  if (stream == nullptr) {
+    stream = &make(device, 0);
+    stream->isDefault_ = true;
+  }
+  return *stream;
 }
 
 Stream& Stream::forLaunch(cudaStream_t handle) {
@@ -108,6 +118,9 @@ void Stream::run() {
     lock.unlock();
     if (random_() % kTasksPerStall == 0) {
       std::this_thread::sleep_for(std::chrono::microseconds(random_() % kLongestStallMicroseconds));
+    }
+    if (!isDefault_) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(slowMilliseconds));
     }
     task();
     task = nullptr;

@@ -49,6 +49,7 @@ class Stream {
 
   int device_;
   int priority_;
+  bool isDefault_ = false;
   std::mt19937 random_;
   std::mutex mutex_;
   std::condition_variable changed_;

@@ -1,6 +1,7 @@
 """Puts torch on the simulated GPU, and lets tests watch and disturb it. See ../README.md."""
 
 import atexit
+import contextlib
 import ctypes
 import importlib.util
 import os
@@ -43,7 +44,7 @@ def install():
 def counts():
     """What this process has done since the last call."""
     time.sleep(0)  # takes the GIL anew, which shows the simulator how to know that
-    taken = Counter({"GIL takes": _simulator.simulatedTakeGilCount() - 1})
+    taken = Counter({"GIL takes": max(_simulator.simulatedTakeGilCount() - 1, 0)})
     for line in _simulator.simulatedTakeCounts().decode().splitlines():
         what, number = line.split("=")
         taken[what] = int(number)
@@ -53,6 +54,16 @@ def counts():
 def fail_next(call):
     """For NCCL's calls that move data, its init and abort, and our own cudaLaunchKernelEx."""
     _simulator.simulatedFailNext(call.encode())
+
+
+@contextlib.contextmanager
+def slow_side_streams(milliseconds=20):
+    """Each command on a stream other than a default one starts this much later."""
+    _simulator.simulatedSlowDown(milliseconds)
+    try:
+        yield
+    finally:
+        _simulator.simulatedSlowDown(0)
 
 
 def lose_network():

@@ -1,6 +1,7 @@
 """Reducing gradients on a mesh, and reporting their norms."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -31,10 +32,11 @@ class MeshChannel:
         """The tensors have one dtype. With several shards, each has a row for every shard."""
         backend, compressed = self.backend, None
         if self.compression is not None and is_narrower(self.compression, tensors[0].dtype):
-            compressed = Compressed(backend, tensors, self.compression)
+            compressed = Compressed(tensors, self.compression)
         norms = tensors[0].new_zeros(len(tensors), 3, dtype=torch.float64)
-        wire, numbers = compressed.wire if compressed else tensors, [each.number for each in layers]
-        work = backend.reduce_on_mesh(self.mesh, wire, numbers, norms, awaited)
+        numbers = [each.number for each in layers]
+        with compressed.narrowed(backend) if compressed else nullcontext(tensors) as wire:
+            work = backend.reduce_on_mesh(self.mesh, wire, numbers, norms, awaited)
         if for_step:
             self.record(Norms(layers, norms, backend))
 

@@ -10,7 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch_adasum import _compat
 from torch_adasum._attach.channel import MeshChannel
 from torch_adasum._attach.part import Part
-from torch_adasum._attach.stretch import Layer
+from torch_adasum._attach.stretch import Layer, Norms
+from torch_adasum._native import C
 from torch_adasum._reduction import buckets
 from torch_adasum._reduction.channel import Reduction, Tensors
 
@@ -65,6 +66,8 @@ class _Hook:
         self._channel = channel
         self._layers = layers
         self._held: dict[torch.Tensor, torch.Tensor] = {}
+        # Rows for a whole backward pass's norms, and the first that is free.
+        self._tables: dict[torch.device, tuple[torch.Tensor, int]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of DDP runs no hook, but DDP copies its list of them."""
@@ -75,7 +78,23 @@ class _Hook:
             return buckets.reduce_gradient(*bucket, self._start)
         if self._channel.splits_layers:
             return self._reduce_with_last(bucket)
+        if self._channel.compression is None and (parameters := C.plain_parameters(bucket)):
+            return self._reduce_in_place(bucket, parameters).get_future()
         return buckets.reduce_bucket(bucket, self._channel.backend, self._start)
+
+    def _reduce_in_place(self, bucket: dist.GradBucket, parameters: Tensors) -> dist.Work:
+        """The usual case, kept short: it calls none of torch's ops, each of which drops the GIL."""
+        layers, backend = [self._layers[each] for each in parameters], self._channel.backend
+        device = parameters[0].device
+        table, first = self._tables.get(device, (None, 0))
+        if table is None or first + len(layers) > len(table):
+            table, first = torch.zeros(len(self._layers), 3, dtype=torch.float64, device=device), 0
+        self._tables[device] = table, first + len(layers)
+        numbers = [each.number for each in layers]
+        work = backend.reduce_bucket(bucket, self._channel.mesh, numbers, table, first)
+        if _compat.in_backward():
+            self._channel.record(Norms(layers, table, backend, first))
+        return work
 
     def _start(self, parameters: Tensors, tensors: Tensors) -> Reduction:
         layers = [self._layers[each] for each in parameters]

@@ -62,6 +62,7 @@ class Norms:
     layers: Sequence[Layer]
     table: torch.Tensor
     backend: C.Backend
+    first: int = 0  # of its rows in the table
     rows: list[Row] | None = None
 
     def used(self) -> Sequence[Layer]:
@@ -108,7 +109,8 @@ def measure(reductions: list[Norms], others: Container[Layer]) -> Measurement:
 
 def _backward_passes(reductions: list[Norms]) -> list[Pass]:
     if unread := [each for each in reductions if each.rows is None]:
-        rows = iter(torch.cat([each.table for each in unread]).tolist())  # the one wait for a GPU
+        tables = [each.table[each.first : each.first + len(each.layers)] for each in unread]
+        rows = iter(torch.cat(tables).tolist())  # the one wait for a GPU
         for backend in {each.backend for each in unread}:
             backend.throw_if_unusable()  # a stream runs on after a failure, over undefined data
         for each in unread:

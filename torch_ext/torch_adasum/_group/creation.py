@@ -101,11 +101,17 @@ def _connect(store: dist.Store, spec: GroupSpec) -> tuple[C.Membership, GroupSpe
 
 
 def _split(
-    parent: GroupSpec, store: dist.Store, ranks: list[int], name: str, timeout: timedelta
+    parent: GroupSpec,
+    store: dist.Store,
+    ranks: list[int],
+    name: str,
+    timeout: timedelta,
+    options: object,
 ) -> C.Backend:
     members = [parent.global_ranks[rank] for rank in ranks]
+    of_nccl = options if nccl.is_options(options) else parent.nccl_options
     return _build(
-        store, GroupSpec(ranks.index(parent.rank), members, name, timeout, parent.options)
+        store, GroupSpec(ranks.index(parent.rank), members, name, timeout, parent.options, of_nccl)
     )
 
 

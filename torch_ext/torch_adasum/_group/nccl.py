@@ -1,5 +1,7 @@
 """Torch's NCCL backend, as a group's connection between GPUs."""
 
+import copy
+import ctypes
 import os
 from typing import Any
 
@@ -8,6 +10,10 @@ import torch.distributed as dist
 
 from torch_adasum import _compat
 from torch_adasum._group.registry import GroupSpec
+from torch_adasum._native import C
+
+# In the order of NcclFunctions in C++.
+_FUNCTIONS = ["GroupStart", "GroupEnd", "Send", "Recv", "CommGetAsyncError", "GetErrorString"]
 
 
 def is_usable() -> bool:
@@ -18,8 +24,24 @@ def is_options(options: object) -> bool:
     return dist.is_nccl_available() and isinstance(options, dist.ProcessGroupNCCL.Options)
 
 
-def make(store: dist.Store, spec: GroupSpec) -> Any:
-    options = spec.nccl_options or dist.ProcessGroupNCCL.Options()
+def make(store: dist.Store, spec: GroupSpec) -> C.NcclParts:
+    backend = _make_backend(store, spec)
+    return C.NcclParts(backend, _compat.communicator_of(backend), _addresses())
+
+
+def _addresses() -> list[int]:
+    """In the library that torch uses. A torch that has NCCL linked in hides them."""
+    try:
+        library = ctypes.CDLL("libtorch_cuda.so", os.RTLD_NOLOAD)
+        functions = [library[f"nccl{name}"] for name in _FUNCTIONS]
+    except (OSError, AttributeError):
+        return []
+    return [ctypes.cast(each, ctypes.c_void_p).value or 0 for each in functions]
+
+
+def _make_backend(store: dist.Store, spec: GroupSpec) -> Any:
+    # A copy, since other groups may have the same object.
+    options = copy.copy(spec.nccl_options or dist.ProcessGroupNCCL.Options())
     _compat.set_timeout(options, spec.timeout)
     options.global_ranks_in_group = spec.global_ranks
     options.group_name = spec.name

@@ -96,16 +96,15 @@ class Channel:
         backend, insight = self.backend, self.insight
         compressed = norms = None
         if self.compression is not None and is_narrower(self.compression, layers[0].dtype):
-            compressed = Compressed(backend, layers, self.compression)
-        wire = compressed.wire if compressed else layers
-        if self.normalize:
-            norms = layers[0].new_zeros(len(layers), 3, dtype=torch.float64)
-            mesh = _one_column(backend.rank(), backend.size())
-            work = backend.reduce_on_mesh(mesh, wire, range(len(wire)), norms, False)
-        else:
-            if insight is not None:
-                norms = layers[0].new_zeros(len(layers), 2, dtype=torch.float64)
-            work = backend.grouped_all_reduce(wire, self.op, postscale=postscale, norms=norms)
+            compressed = Compressed(layers, self.compression)
+        if self.normalize or insight is not None:
+            norms = layers[0].new_zeros(len(layers), 2 + self.normalize, dtype=torch.float64)
+        with compressed.narrowed(backend) if compressed else contextlib.nullcontext(layers) as wire:
+            if self.normalize and norms is not None:
+                mesh = _one_column(backend.rank(), backend.size())
+                work = backend.reduce_on_mesh(mesh, wire, range(len(wire)), norms, False)
+            else:
+                work = backend.grouped_all_reduce(wire, self.op, postscale=postscale, norms=norms)
 
         def finish() -> None:
             if compressed:

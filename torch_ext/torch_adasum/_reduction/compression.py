@@ -1,5 +1,9 @@
 """Narrows layers to 16 bits for the wire, and widens the result."""
 
+import contextlib
+import functools
+from collections.abc import Iterator
+
 import torch
 import torch.distributed as dist
 
@@ -23,29 +27,45 @@ def is_narrower(wire: torch.dtype, dtype: torch.dtype) -> bool:
     return torch.finfo(wire).bits < torch.finfo(dtype).bits
 
 
-class Compressed:
-    """16-bit copies of layers that have one dtype and one device. Making them is a collective."""
+@functools.cache
+def _stream_for_scaling(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-1)
 
-    def __init__(self, backend: C.Backend, layers: list[torch.Tensor], dtype: torch.dtype) -> None:
+
+class Compressed:
+    """16-bit copies of layers that have one dtype and one device."""
+
+    def __init__(self, layers: list[torch.Tensor], dtype: torch.dtype) -> None:
         self._layers = [torch.view_as_real(each) if each.is_complex() else each for each in layers]
         sizes = [layer.numel() for layer in self._layers]
         pieces = layers[0].new_empty(sum(sizes), dtype=dtype).split(sizes)
         self.wire = [piece.view_as(each) for piece, each in zip(pieces, self._layers, strict=True)]
+        self._scales: torch.Tensor | None = None
 
-        if (self._layers[0].dtype, dtype) == (torch.float32, torch.bfloat16):
-            self._scales = None  # the two have the same range
-            _compat.foreach_copy_(self.wire, self._layers)
-        else:
+    @contextlib.contextmanager
+    def narrowed(self, backend: C.Backend) -> Iterator[list[torch.Tensor]]:
+        """A collective. It gives the wire copies, whose reduction must start inside the block."""
+        if (self._layers[0].dtype, self.wire[0].dtype) == (torch.float32, torch.bfloat16):
+            _compat.foreach_copy_(self.wire, self._layers)  # the two have the same range
+            yield self.wire
+            return
+        with contextlib.ExitStack() as stack:
+            # Agreeing waits for the peers, which the caller's stream must not.
+            if (device := self._layers[0].device).type == "cuda":
+                stream = _stream_for_scaling(device)
+                stream.wait_stream(torch.cuda.current_stream(device))
+                stack.enter_context(torch.cuda.stream(stream))
             self._scales = _agree_on_scales(backend, self._layers)
             for layer, scale, wire in zip(self._layers, self._scales, self.wire, strict=True):
                 torch.mul(layer, scale, out=wire)
+            yield self.wire
 
     def widen(self) -> None:
         """Writes what the wire copies now hold into the layers."""
         _compat.foreach_copy_(self._layers, self.wire)
         if self._scales is not None:
             if self._scales.is_cuda:
-                # A future's callback runs on another stream than the one that made the scales.
+                # Another stream has made them.
                 self._scales.record_stream(torch.cuda.current_stream(self._scales.device))
             _compat.foreach_div_(self._layers, self._scales.unbind())
 

@@ -21,4 +21,9 @@ inline void stayOn(c10::Device device) {
   }
 }
 
+inline void stayOn(c10::Stream stream) {
+  stayOn(stream.device());
+  c10::impl::VirtualGuardImpl(stream.device_type()).exchangeStream(stream);
+}
+
 }  // namespace adasum

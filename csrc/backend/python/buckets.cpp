@@ -1,0 +1,34 @@
+#include "backend/python/buckets.h"
+
+#include <torch/csrc/jit/python/pybind_utils.h>
+#include <torch/csrc/utils/pybind.h>
+
+namespace adasum {
+
+std::optional<Tensors> plainParameters(const c10d::GradBucket& bucket) {
+  Tensors parameters = bucket.getParameters();
+  if (bucket.getBuffer().is_sparse() || parameters.at(0).is_complex()) {
+    return std::nullopt;
+  }
+  return parameters;
+}
+
+WorkPtr reduceBucket(Backend& backend, const c10d::GradBucket& bucket, std::shared_ptr<Mesh> mesh,
+                     std::vector<int64_t> parameters, const std::optional<at::Tensor>& table,
+                     int64_t firstRow) {
+  const c10::IValue buffer =
+      torch::jit::toIValue(pybind11::cast(bucket.getBuffer()), c10::PyObjectType::get());
+  const pybind11::gil_scoped_release released;
+  GroupedOptions options{.op = kAdasumOp, .futureValue = buffer};
+  if (table) {
+    options.norms = table->narrow(0, firstRow, std::ssize(parameters));
+    options.onMesh = {std::move(mesh), std::move(parameters)};
+  }
+  WorkPtr work = backend.groupedAllReduce(bucket.getGradients(), std::move(options));
+  if (bucket.isLast() && bucket.getBuffer().is_cuda()) {
+    work->wait();  // only wait() heeds blocking_wait; the future is complete at once
+  }
+  return work;
+}
+
+}  // namespace adasum

@@ -1,0 +1,155 @@
+// The first pass: from the inputs to each layer's coefficients.
+#pragma once
+
+#include "kernels/cuda/tile.cuh"
+#include "kernels/rule.h"
+
+namespace adasum {
+
+// The products of the inputs after `prepare`, summed over the block into `record`. A chunk's own
+// are added up as `Partial`.
+template <int N, class Partial, class T, class Prepare>
+__device__ __forceinline__ void sumProducts(const BlockTile<T>& tile, double* record,
+                                            Prepare prepare) {
+  double sums[gramProducts(N)] = {};
+  tile.template forEachChunk<N>(N, [&](Window, const Chunk<T>(&chunks)[N]) {
+    const auto addTo = [&](Partial(&totals)[gramProducts(N)]) {
+#pragma unroll
+      for (int e = 0; e < Chunk<T>::kLength; ++e) {
+        Partial x[N];
+#pragma unroll
+        for (int i = 0; i < N; ++i) {
+          x[i] = prepare(widen(chunks[i][e]));
+#pragma unroll
+          for (int j = 0; j <= i; ++j) {
+            totals[gramIndex(i, j)] = std::fma(x[i], x[j], totals[gramIndex(i, j)]);
+          }
+        }
+      }
+    };
+    if constexpr (std::is_same_v<Partial, double>) {
+      addTo(sums);
+    } else {
+      Partial ofChunk[gramProducts(N)] = {};
+      addTo(ofChunk);
+#pragma unroll
+      for (int p = 0; p < gramProducts(N); ++p) {
+        sums[p] += ofChunk[p];
+      }
+    }
+  });
+  sumBlock(sums, record);
+}
+
+// Whether no product that matters can have left float32's range.
+__device__ __forceinline__ bool pairFitsFloat32(const double* record) {
+  const double aa = record[gramIndex(0, 0)];
+  const double bb = record[gramIndex(1, 1)];
+  return aa > 0x1p-100 && bb > 0x1p-100 && aa + bb < 0x1p127;
+}
+
+template <class T, int N>
+__global__ void __launch_bounds__(kThreads) gramOfTiles(TiledOperands operands, double* records) {
+  __shared__ double record[gramProducts(N)];
+  const BlockTile<T> tile(operands);
+  const auto same = [](auto x) { return x; };
+
+  // With more than two inputs, cancellation would magnify float32's rounding (docs/algorithms.md).
+  bool done = false;
+  if constexpr (kIs16BitFloat<T> && N == 2) {
+    sumProducts<N, float>(tile, record, same);
+    done = std::is_same_v<T, Half> || pairFitsFloat32(record);
+  }
+  if (!done) {
+    sumProducts<N, double>(tile, record, same);
+  }
+
+  int shift = 0;
+  if constexpr (std::is_same_v<T, double>) {
+    if (gramOutOfRange(record, N)) {
+      double largest = 0;
+      tile.template forEachChunk<N>(N, [&](Window, const Chunk<T>(&chunks)[N]) {
+#pragma unroll
+        for (int i = 0; i < N; ++i) {
+          largest = fmax(largest, fmax(fabs(chunks[i][0]), fabs(chunks[i][1])));
+        }
+      });
+      shift = gramShift(maxBlock(largest));
+      sumProducts<N, double>(tile, record, [shift](double x) { return ldexp(x, -shift); });
+    }
+  }
+  if (threadIdx.x < gramSize(N)) {
+    records[int64_t{blockIdx.x} * gramSize(N) + threadIdx.x] =
+        threadIdx.x < gramProducts(N) ? record[threadIdx.x] : 2.0 * shift;
+  }
+}
+
+// One block for each segment.
+template <int N>
+__global__ void __launch_bounds__(kThreads)
+    gramOfSegments(Tiling tiling, const double* tileRecords, double* records) {
+  constexpr int kProducts = gramProducts(N);
+  constexpr double kNoExponent = -1e4;
+  __shared__ double record[kProducts];
+  const Range tiles = tiling.tilesOf(blockIdx.x);
+
+  double exponent = kNoExponent;
+  for (int64_t tile = tiles.begin + threadIdx.x; tile < tiles.end; tile += kThreads) {
+    const double* part = tileRecords + tile * gramSize(N);
+    exponent = gramTrace(part, N) != 0 ? fmax(exponent, part[kProducts]) : exponent;
+  }
+  exponent = maxBlock(exponent);
+  exponent = exponent == kNoExponent ? 0 : exponent;
+
+  double sums[kProducts] = {};
+  for (int64_t tile = tiles.begin + threadIdx.x; tile < tiles.end; tile += kThreads) {
+    const double* part = tileRecords + tile * gramSize(N);
+    const int rise = static_cast<int>(part[kProducts] - exponent);
+#pragma unroll
+    for (int p = 0; p < kProducts; ++p) {
+      sums[p] += rise == 0 ? part[p] : ldexp(part[p], rise);
+    }
+  }
+  sumBlock(sums, record);
+  if (threadIdx.x < gramSize(N)) {
+    records[int64_t{blockIdx.x} * gramSize(N) + threadIdx.x] =
+        threadIdx.x < kProducts ? record[threadIdx.x] : exponent;
+  }
+}
+
+// One thread for each segment.
+static __global__ void sumGramTables(const double* tables, int count, GramTable result) {
+  const int64_t segment = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  const int size = gramSize(result.inputs);
+  if (segment < result.segments) {
+    sumGrams(tables + segment * size, count, result.segments * size, result.inputs,
+             result.records + segment * size);
+  }
+}
+
+// One warp for each segment. The rule indexes its arrays at run time, so they lie in shared memory.
+static __global__ void findCoefficients(GramTable table, Op op, KernelWeights weights, double* rows,
+                                        NormSums sums) {
+  __shared__ double parts[kMaxInputs * gramSize(kMaxInputs)];
+  __shared__ double total[gramSize(kMaxInputs)];
+  __shared__ double row[kMaxInputs];
+  const int64_t segment = blockIdx.x;
+  const int size = gramSize(table.inputs);
+  for (int i = static_cast<int>(threadIdx.x); i < table.parts * size; i += kWarpSize) {
+    parts[i] = table.records[(i / size * table.segments + segment) * size + i % size];
+  }
+  __syncthreads();
+  if (threadIdx.x == 0) {
+#pragma unroll
+    for (int i = 0; i < kMaxInputs; ++i) {
+      row[i] = weights.values[i];
+    }
+    sumGrams(parts, table.parts, size, table.inputs, total);
+    solveSegment(total, table.inputs, segment, op, row, sums);
+    for (int i = 0; i < table.inputs; ++i) {
+      rows[segment * table.inputs + i] = row[i];
+    }
+  }
+}
+
+}  // namespace adasum

@@ -1,0 +1,55 @@
+"""For tests on GPUs, real or simulated. With too few, ranks share them by posing as hosts."""
+
+import contextlib
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+
+simulator = None
+if "SIMULATED_GPU_BUILD" in os.environ:
+    import simulated_gpu as simulator
+
+needs_gpu = pytest.mark.skipif(torch.cuda.device_count() == 0, reason="needs a GPU")
+needs_simulator = pytest.mark.skipif(not simulator, reason="needs the simulated GPU")
+ON_GPU = [needs_gpu, pytest.mark.transports("shared")]
+
+
+def use_gpu():
+    """Counts down, so that work which lands on device 0 by default shows on every rank."""
+    rank, gpus = dist.get_rank(), torch.cuda.device_count()
+    if gpus < dist.get_world_size():
+        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_IB_DISABLE="1")
+    os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    torch.cuda.set_device((-1 - rank) % gpus)
+
+
+def hold_stream(seconds=0.3):
+    torch.cuda._sleep(int(seconds * 2e9))  # cycles
+
+
+def slow_side_streams():
+    return simulator.slow_side_streams() if simulator else contextlib.nullcontext()
+
+
+def arriving_late(values):
+    """A tensor that holds NaN until the current stream has got past a long kernel."""
+    source = torch.as_tensor(values).cuda()
+    tensor = torch.full_like(source, torch.nan)
+    hold_stream()
+    return tensor.copy_(source)
+
+
+def overwrite_free_memory(like):
+    """Takes and fills any block of this size that the allocator has been given back."""
+    return [torch.full_like(like, torch.nan) for _ in range(8)]
+
+
+@contextlib.contextmanager
+def as_world(group):
+    world, dist.group.WORLD = dist.group.WORLD, group
+    try:
+        yield
+    finally:
+        dist.group.WORLD = world
