@@ -7,6 +7,7 @@ set(ADASUM_TORCH_DIR "" CACHE PATH "The torch package to build against")
 set(ADASUM_PYTHON_INCLUDE "" CACHE PATH "The folder of Python.h")
 set(ADASUM_MODULE_SUFFIX ".so" CACHE STRING "Python's suffix for extension modules")
 set(ADASUM_CUDA_TARGETS "" CACHE STRING "nvcc's -gencode flags; empty builds no CUDA")
+set(ADASUM_SANITIZER "" CACHE STRING "For -fsanitize")
 option(ADASUM_TESTS "Add the C++ tests, which need Catch2" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -28,6 +29,11 @@ include_directories(csrc)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-ffp-contract=off>")
 # GCC 12 sees overlapping copies in std::string that are not there.
 add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-restrict>)
+
+if(ADASUM_SANITIZER)
+  add_compile_options(-O1 -g1 -fsanitize=${ADASUM_SANITIZER} -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=${ADASUM_SANITIZER})
+endif()
 
 # A new file in one of these folders needs no line here.
 function(find_sources variable)

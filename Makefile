@@ -17,6 +17,7 @@ PIP := $(VENV)/bin/python -m pip install --quiet --no-compile
 TOGETHER := --no-print-directory --jobs --keep-going PARALLEL=1
 TORCHRUN := tools/on-loopback $(VENV)/bin/torchrun --standalone --local-addr 127.0.0.1
 SOURCES := CMakeLists.txt setup.py pyproject.toml $(shell find csrc -type f)
+SITE = $$(echo $(abspath $(VENV))/lib/*/site-packages)
 GPU_TESTS := $(wildcard test/python/test_cuda*.py)
 CHECKS := $(filter test lint,$(MAKECMDGOALS))
 CXX_FILES := $(shell find csrc test -regex '.*\.\(cpp\|h\|inc\|cu\|cuh\)')
@@ -50,8 +51,13 @@ $(BUILD)/.with-tests: | packages $(VENV)/.tools
 build-core: packages $(BUILD)/.with-tests
 	nice cmake --build $(BUILD) --target core_tests
 
-# For tools/on-simulated-gpu.
-simulated-gpu: $(VENV)/.package $(VENV)/.test $(BUILD)/.with-tests
+$(BUILD)/.with-torch: $(VENV)/.torch | $(BUILD)/.with-tests
+	@test -d $(SITE)/nvidia/cu13 || { echo "The simulated GPU needs a torch for CUDA 13."; exit 1; }
+	cmake $(BUILD) --log-level=WARNING -DADASUM_TORCH_DIR=$(SITE)/torch \
+	  -DADASUM_PYTHON_INCLUDE=$$(python -c 'import sysconfig; print(sysconfig.get_path("include"))')
+	@touch $@
+
+simulated-gpu: $(VENV)/.package $(VENV)/.test $(BUILD)/.with-torch
 	cmake --build $(BUILD) --target simulated_gpu
 
 run-test: run-cpp-tests run-python-tests run-gpu-tests
@@ -62,9 +68,10 @@ run-cpp-tests:
 run-python-tests:
 	tools/on-loopback pytest -q --numprocesses 3 --dist loadgroup $(GPU_TESTS:%=--ignore %)
 
-# After the C++ tests, since two builds cannot share a folder.
+# After the C++ tests, since two builds cannot share a folder. With another torch, these skip.
 run-gpu-tests: run-cpp-tests
-	tools/on-simulated-gpu pytest -q --numprocesses 3 $(GPU_TESTS)
+	$$(test -d $(SITE)/nvidia/cu13 && echo tools/on-simulated-gpu || echo tools/on-loopback) \
+	  pytest -q --numprocesses 3 $(GPU_TESTS)
 
 run-lint:
 	clang-format --dry-run --Werror $(CXX_FILES)
@@ -105,8 +112,8 @@ test-gpu: export PYTHONPATH := $(abspath build/gpu/site)
 test-gpu: $(if $(wildcard $(VENV)),$(VENV)/.test)
 	$(PYTHON) -m pip install --quiet --no-index --no-build-isolation --no-deps --upgrade --target build/gpu/site .
 	$(PYTHON) -m torch_adasum
-	$(PYTHON) -m pytest -q $(GPU_TESTS)
 	$(PYTHON) benchmarks/kernels.py --device cuda
+	$(PYTHON) -m pytest -q $(GPU_TESTS)
 
 test-mutations: simulated-gpu
 	cmake --build $(BUILD) --target mutated
@@ -120,8 +127,7 @@ build/sass/%.cubin: $(shell find csrc/kernels -type f)
 	nvcc -std=c++20 -O3 --fmad=false -Icsrc -arch=$* -cubin -o $@ csrc/kernels/cuda/cuda_device.cu
 
 check-sass: $(VENV)/.sass $(foreach number,80 90 100,build/sass/sm_$(number).cubin)
-	PATH=$$(echo $(abspath $(VENV))/lib/*/site-packages/nvidia/cu13/bin):$$PATH \
-	  python tools/check_sass.py $(filter %.cubin,$^)
+	PATH=$(SITE)/nvidia/cu13/bin:$$PATH python tools/check_sass.py $(filter %.cubin,$^)
 
 test-multinode: packages $(VENV)/.package $(VENV)/.test
 	test/multinode/run.sh
@@ -129,7 +135,7 @@ test-multinode: packages $(VENV)/.package $(VENV)/.test
 soak: packages $(VENV)/.package $(VENV)/.test
 	tools/on-loopback pytest -q -s -m soak
 
-test-sanitizers: packages $(VENV)/.torch
+test-sanitizers: packages $(VENV)/.package
 	test/sanitizers.sh
 
 test-arm: packages $(VENV)/.torch

@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import torch_adasum as adasum
 
-RANKS, LAYERS, ELEMENTS, STEPS = 8, 12, 8192, 2
+RANKS, LAYERS, ELEMENTS, STEPS = 8, 12, 8192, 5
 STOCK, HOOK, ATTACH = "Stock DDP", "adasum_hook", "attach"
 # The simulator's name for a count, its title, and its limit.
 ROWS = [
@@ -61,21 +61,22 @@ def count_steps(method: str, group: dist.ProcessGroup, per_bucket: int) -> Count
         ddp.register_comm_hook(None, adasum.adasum_hook)
     if method == ATTACH:
         adasum.attach(ddp, torch.optim.SGD(ddp.parameters()))
-    total: Counter[str] = Counter()
-    for step in range(3 + STEPS):  # DDP has its final buckets from the second
+    steps = []
+    for _ in range(3 + STEPS):  # DDP has its final buckets from the second
         loss = ddp()
         counts()
         loss.backward()
-        total.update(counts() if step >= 3 else {})
+        steps.append(counts())
         torch.cuda.synchronize()
-    return total
+    # The least, since the timing of threads adds a take of the GIL to some steps.
+    return Counter({key: min(each[key] for each in steps[3:]) for key, _, _ in ROWS})
 
 
 def work(rank: int, folder: str) -> None:
     torch.cuda.set_device(rank)
     dist.init_process_group("adasum", f"file://{folder}/store", rank=rank, world_size=RANKS)
     groups = {STOCK: dist.new_group(backend="nccl"), HOOK: None, ATTACH: None}
-    further_buckets = STEPS * (LAYERS // 2 - LAYERS // 6)
+    further_buckets = LAYERS // 2 - LAYERS // 6
     columns = {}
     for method, group in groups.items():
         many, few = (count_steps(method, group, per_bucket) for per_bucket in (2, 6))

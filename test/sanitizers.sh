@@ -1,16 +1,27 @@
 #!/bin/sh
-# Runs the C++ tests under ASan with UBSan, and under TSan.
+# Runs the C++ tests, and the backend on the simulated GPU, under ASan with UBSan, and under TSan.
 set -eu
 cd "$(dirname "$0")/.."
-torch=$(python -c 'import importlib.util as u; print(u.find_spec("torch").submodule_search_locations[0])')
 for sanitizer in ${1:-address,undefined thread}; do
-  build=build/${sanitizer%,*}
-  cmake -S . -B "$build" -G Ninja --log-level=WARNING -DADASUM_TESTS=ON -DADASUM_TORCH_DIR="$torch" \
-    -DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=$sanitizer -fno-sanitize-recover=all"
-  cmake --build "$build" --parallel "$(nproc)" --target core_tests stream_tests
-  # TSan cannot follow the fibers that stand in for CUDA's threads. The [race] test races on purpose.
-  [ "$sanitizer" = thread ] && skip='~[kernels]~[report]' || skip=
-  # TSan needs a predictable address space, and cannot see the barriers of torch's OpenMP.
-  setarch -R "$build/test/cpp/core_tests" $skip
-  OMP_NUM_THREADS=1 setarch -R "$build/test/cpp/stream_tests" '~[race]'
+  export BUILD=build/${sanitizer%,*}
+  cmake -S . -B "$BUILD" -G Ninja --log-level=WARNING -DADASUM_TESTS=ON -DADASUM_SANITIZER="$sanitizer"
+  cmake --build "$BUILD" --parallel "$(nproc)" --target core_tests
+  # TSan cannot follow the fibers that stand in for CUDA's threads.
+  [ "$sanitizer" = thread ] && skip='~[kernels]~[report]' runtime=tsan || skip= runtime=asan
+  # It needs a predictable address space.
+  setarch -R "$BUILD/test/cpp/core_tests" $skip
+
+  # Ranks are forked and killed, so reports go to files. Python and torch are not instrumented.
+  reports=$(mktemp -d)
+  export ASAN_OPTIONS="log_path=$reports/report detect_leaks=0 alloc_dealloc_mismatch=0"
+  export UBSAN_OPTIONS="log_path=$reports/report"
+  export TSAN_OPTIONS="log_path=$reports/report die_after_fork=0 report_thread_leaks=0 \
+    ignore_noninstrumented_modules=1 suppressions=$PWD/test/tsan-suppressions.txt"
+  preload="$(c++ -print-file-name=lib$runtime.so) libstdc++.so.6"
+  tools/on-simulated-gpu sh -c 'exec setarch -R env LD_PRELOAD="$0 $LD_PRELOAD" "$@"' "$preload" \
+    pytest -q test/python/test_cuda_waiting.py test/python/test_cuda_failures.py -k 'not raises_exits'
+  if grep -rs -A30 -e ERROR: -e 'WARNING: Thread' -e 'runtime error' "$reports"; then
+    exit 1
+  fi
+  unset ASAN_OPTIONS UBSAN_OPTIONS TSAN_OPTIONS
 done

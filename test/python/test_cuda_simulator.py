@@ -1,4 +1,4 @@
-"""The simulated GPU shows the faults that it is meant to. These use stock NCCL, and not our code."""
+"""The simulated GPU shows the faults that it is meant to."""
 
 import time
 from pathlib import Path

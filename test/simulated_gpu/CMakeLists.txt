@@ -4,6 +4,9 @@ add_library(cuda_headers INTERFACE)
 target_include_directories(cuda_headers SYSTEM INTERFACE ${nvidia}/cu13/include ${nvidia}/nccl/include)
 include_directories(.)
 add_compile_options(-O1)
+# Make, the shell and whatever else a command starts get the stand-ins too, with no sanitizer's runtime.
+add_compile_options(-fno-sanitize=all)
+add_link_options(-fno-sanitize=all)
 
 # Preloaded under the real libraries' names, so that those are never loaded.
 function(add_stand_in name folder version)

@@ -54,13 +54,18 @@ MUTATIONS = [
     Mutation("batch_work.cpp", "future->wait();", "orders_any_stream and mixed"),
     Mutation(
         "engine.cpp",
-        "body.tracked ? openIfNew() : operation.begin(state_->sequence(), Operation::State::OnStream);",
+        "openIfNew();  // which also keeps NCCL's Work, and with it the tensors\n",
         "drop and coalesced",
         instead="operation.begin(state_->sequence(), Operation::State::OnStream);",
     ),
     Mutation("fence.cpp", "work_->synchronize();", WAITS + "reduce_scatter"),
     Mutation("fence.cpp", "event_.block(currentStream(device_));", WAITS + "ADASUM"),
-    Mutation("nccl_transport.cpp", "nccl.endCoalescing()->synchronize();", "nccl_linked_in"),
+    Mutation(
+        "nccl_transport.cpp",
+        "nccl.endCoalescing()->synchronize();",
+        "nccl_linked_in",
+        instead="nccl.endCoalescing();",
+    ),
     Mutation("operation.cpp", "placed->blockCurrentStream();", WAITS + "recv"),
     Mutation("staged_transport.cpp", "stream.synchronize();", "cuda_aware_mpi"),
     Mutation("staged_transport.cpp", "stream.synchronize();", LATE_INPUTS + "gloo", 1),
@@ -70,9 +75,8 @@ MUTATIONS = [
     Mutation("work_future.cpp", "operation_->blockCurrentStream();", "orders_any_stream and batch"),
     Mutation(
         "work_future.cpp",
-        "future.markCompleted(futureValue_, std::vector{outputs_[0].storage().getWeakStorageImpl()});",
+        "storages.push_back(outputs_[0].storage().getWeakStorageImpl());",
         "runs_on and wrapped and None",
-        instead="future.markCompleted(futureValue_, std::vector<c10::ivalue::Future::WeakStorage>());",
     ),
     Mutation(
         "compression.py",
@@ -149,7 +153,7 @@ def main() -> None:
         caught = is_caught(number, each)
         missed += not caught
         print(
-            f"{number:2} {'caught' if caught else 'MISSED'} {each.file}: {each.statement}",
+            f"{number:2} {'caught' if caught else 'MISSED'} {each.file}: {each.statement.strip()}",
             flush=True,
         )
     sys.exit(missed)

@@ -17,6 +17,9 @@ bool toldToFail(const std::string& call);
 // For what is undefined on a real GPU. Ends the process.
 [[noreturn]] void fault(const std::string& what);
 
+// From an environment variable.
+int setting(const char* name, int unset, int least, int most);
+
 int deviceCount();
 int currentDevice();
 // -1 for host memory.

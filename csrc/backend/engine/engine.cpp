@@ -109,7 +109,10 @@ void Engine::start(Visit& /*visit*/, const c10::intrusive_ptr<Work>& work, Task&
     openIfNew();
     throw;
   }
-  body.tracked ? openIfNew() : operation.begin(state_->sequence(), Operation::State::OnStream);
+  if (!body.tracked) {
+    operation.begin(state_->sequence(), Operation::State::OnStream);
+  }
+  openIfNew();                             // which also keeps NCCL's Work, and with it the tensors
   work->publishOnStream(body.nccl, nccl);  // before a later call gets onto the stream
 }
 

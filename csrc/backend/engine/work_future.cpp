@@ -96,7 +96,9 @@ void Work::complete(c10::ivalue::Future& future) const {
     future.markCompleted(outputs_);
   } else {
     // Or torch would take the GIL to search the object for storages.
-    future.markCompleted(futureValue_, std::vector{outputs_[0].storage().getWeakStorageImpl()});
+    std::vector<c10::ivalue::Future::WeakStorage> storages;
+    storages.push_back(outputs_[0].storage().getWeakStorageImpl());
+    future.markCompleted(futureValue_, std::move(storages));
   }
 }
 

@@ -4,6 +4,7 @@
 #include <map>
 #include <mutex>
 #include <set>
+#include <sstream>
 #include <utility>
 
 #include "simulator.h"
@@ -38,6 +39,17 @@ bool toldToFail(const std::string& call) {
 void fault(const std::string& what) {
   std::cerr << "simulated GPU: " + what + "\n";
   std::abort();
+}
+
+int setting(const char* name, int unset, int least, int most) {
+  const char* text = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
+  std::istringstream stream(text != nullptr ? text : std::to_string(unset));
+  int value = 0;
+  if (std::string rest; !(stream >> value) || stream >> rest || value < least || value > most) {
+    fault(std::string(name) + " must be a whole number from " + std::to_string(least) + " to " +
+          std::to_string(most));
+  }
+  return value;
 }
 
 extern "C" {

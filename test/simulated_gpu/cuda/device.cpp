@@ -4,7 +4,6 @@
 #include <unistd.h>
 
 #include <atomic>
-#include <cstdlib>
 #include <cstring>
 #include <utility>
 
@@ -27,8 +26,7 @@ void initialize() {
 }  // namespace
 
 int deviceCount() {
-  const char* setting = std::getenv("SIMULATED_GPU_COUNT");  // NOLINT(concurrency-mt-unsafe)
-  return std::stoi(setting != nullptr ? setting : "8");
+  return setting("SIMULATED_GPU_COUNT", 8, 1, 64);
 }
 
 int currentDevice() {

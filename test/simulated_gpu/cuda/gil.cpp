@@ -13,6 +13,12 @@ __attribute__((tls_model("initial-exec"))) thread_local pthread_cond_t* lastSign
 std::atomic<pthread_cond_t*> ofGil = nullptr;
 std::atomic<int64_t> takes = 0;
 
+#ifdef __x86_64__
+constexpr const char* kVersion = "GLIBC_2.3.2";  // there is an older one too
+#else
+constexpr const char* kVersion = "GLIBC_2.17";
+#endif
+
 }  // namespace
 
 extern "C" {
@@ -20,7 +26,7 @@ extern "C" {
 // NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name)
 int pthread_cond_signal(pthread_cond_t* condition) noexcept {
   static const auto real = reinterpret_cast<decltype(&pthread_cond_signal)>(
-      dlvsym(RTLD_NEXT, "pthread_cond_signal", "GLIBC_2.3.2"));
+      dlvsym(RTLD_NEXT, "pthread_cond_signal", kVersion));
   lastSignalled = condition;
   if (condition == ofGil) {
     ++takes;

@@ -46,8 +46,7 @@ void Mark::wait() const {
 }
 
 Stream::Stream(int device, int priority, uint32_t number) : device_(device), priority_(priority) {
-  const char* setting = std::getenv("SIMULATED_GPU_SEED");  // NOLINT(concurrency-mt-unsafe)
-  std::seed_seq seed{std::stoi(setting != nullptr ? setting : "0"), device, int(number)};
+  std::seed_seq seed{setting("SIMULATED_GPU_SEED", 0, 0, INT32_MAX), device, int(number)};
   random_.seed(seed);
 }
 
