@@ -15,11 +15,10 @@ from benchmarks.attach.tasks import TASKS
 from benchmarks.local_steps.training import (
     ADASUM,
     AVG,
-    NORMALIZED,
     RATES,
-    RECOMMENDED,
     Run,
     perform,
+    recommended,
 )
 from benchmarks.sweep import Search, cell, remembering
 
@@ -51,20 +50,20 @@ def column(search: Search, sync_every: int, name: str) -> dict[str, str]:
         return f"{losses(best)} at {best.outer_rate:g}, {best.outer_momentum:g}"
 
     mean = Run(AVG, sync_every, RATES[name])
-    recommended = mean._replace(rule=NORMALIZED, **RECOMMENDED)
+    ours = recommended(sync_every, RATES[name])
     if name in COSTLY:
         return {
             # As long a step as the recommended one, if the ranks' changes are unrelated.
             "AVG, best outer": tuned(mean._replace(outer_rate=2.0, outer_momentum=0.5)),
-            "Recommended": losses(recommended),
-            "Normalized, best outer": tuned(recommended),
+            "Recommended": losses(ours),
+            "Normalized, best outer": tuned(ours),
         }
     return {
         "AVG": losses(mean),
         "AVG, best outer": tuned(mean._replace(outer_momentum=0.5)),
         "ADASUM": losses(mean._replace(rule=ADASUM)),
-        "Recommended": losses(recommended),
-        "Normalized, best outer": tuned(recommended),
+        "Recommended": losses(ours),
+        "Normalized, best outer": tuned(ours),
     }
 
 

@@ -22,12 +22,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks.attach.tasks import TASKS, Task, evaluate
 from benchmarks.local_steps.training import (
-    NORMALIZED,
     RATES,
-    RECOMMENDED,
-    Run,
     adamw,
     own_samples,
+    recommended,
     steps,
     with_local_steps,
 )
@@ -53,8 +51,7 @@ def prepare(
     model: nn.Module, setting: Setting, gloo: dist.ProcessGroup
 ) -> tuple[nn.Module, torch.optim.Optimizer]:
     if setting.method == OURS:
-        run = Run(NORMALIZED, setting.sync_every, setting.rate, **RECOMMENDED)
-        return model, with_local_steps(model, run)
+        return model, with_local_steps(model, recommended(setting.sync_every, setting.rate))
     plain = adamw(model, setting.rate, setting.momentum)
     if setting.method == DDP:
         return DistributedDataParallel(model, process_group=gloo), plain

@@ -18,7 +18,6 @@ RANKS = 8
 AVG, ADASUM, NORMALIZED = "AVG", "ADASUM", "ADASUM, normalized"
 # What benchmarks.attach finds best on one rank.
 RATES = {"transformer": 0.0085, "lenet": 0.0085, "minilm": 0.0002, "minilm-lora": 0.0028}
-RECOMMENDED = {"outer_rate": 0.7, "outer_momentum": 0.5}
 
 
 class Run(NamedTuple):
@@ -28,6 +27,10 @@ class Run(NamedTuple):
     outer_rate: float = 1.0
     outer_momentum: float = 0.0
     seed: int = 0
+
+
+def recommended(sync_every: int, rate: float) -> Run:
+    return Run(NORMALIZED, sync_every, rate, 0.7, 0.3 if sync_every < 8 else 0.5)
 
 
 def adamw(model: nn.Module, rate: float, momentum: float = 0.9) -> torch.optim.Optimizer:

@@ -54,9 +54,10 @@ MUTATIONS = [
     Mutation("batch_work.cpp", "future->wait();", "orders_any_stream and mixed"),
     Mutation(
         "engine.cpp",
-        "openIfNew();  // which also keeps NCCL's Work, and with it the tensors\n",
+        "openIfNew();\n  work->publishOnStream(body.nccl, nccl);",
         "drop and coalesced",
-        instead="operation.begin(state_->sequence(), Operation::State::OnStream);",
+        instead="operation.begin(0, Operation::State::OnStream);"
+        "work->publishOnStream(body.nccl, nccl);",
     ),
     Mutation("fence.cpp", "work_->synchronize();", WAITS + "reduce_scatter"),
     Mutation("fence.cpp", "event_.block(currentStream(device_));", WAITS + "ADASUM"),
@@ -153,7 +154,7 @@ def main() -> None:
         caught = is_caught(number, each)
         missed += not caught
         print(
-            f"{number:2} {'caught' if caught else 'MISSED'} {each.file}: {each.statement.strip()}",
+            f"{number:2} {'caught' if caught else 'MISSED'} {each.file}: {each.statement.splitlines()[0]}",
             flush=True,
         )
     sys.exit(missed)

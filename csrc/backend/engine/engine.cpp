@@ -112,7 +112,8 @@ void Engine::start(Visit& /*visit*/, const c10::intrusive_ptr<Work>& work, Task&
   if (!body.tracked) {
     operation.begin(state_->sequence(), Operation::State::OnStream);
   }
-  openIfNew();                             // which also keeps NCCL's Work, and with it the tensors
+  // Tracking also keeps NCCL's Work, and with it the tensors.
+  openIfNew();
   work->publishOnStream(body.nccl, nccl);  // before a later call gets onto the stream
 }
 
