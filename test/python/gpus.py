@@ -7,6 +7,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
+MOST_RANKS = 4
+# Or streams would share a queue of the device, and one that waits could hold up another.
+os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
+
 simulator = None
 if "SIMULATED_GPU_BUILD" in os.environ:
     import simulated_gpu as simulator
@@ -19,9 +23,10 @@ ON_GPU = [needs_gpu, pytest.mark.transports("shared")]
 def use_gpu():
     """Counts down, so that work which lands on device 0 by default shows on every rank."""
     rank, gpus = dist.get_rank(), torch.cuda.device_count()
-    if gpus < dist.get_world_size():
-        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_IB_DISABLE="1")
-    os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    # NCCL reads these once in a process, so they must not depend on the test.
+    if gpus < MOST_RANKS:
+        os.environ["NCCL_HOSTID"] = f"rank{rank}"
+    os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     torch.cuda.set_device((-1 - rank) % gpus)
 
 

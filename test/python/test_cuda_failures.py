@@ -1,8 +1,10 @@
 """Ranks that die, stall or leave, and errors of NCCL and the device."""
 
+import contextlib
 import gc
 import os
 import signal
+import sys
 import threading
 import time
 from datetime import timedelta
@@ -81,6 +83,8 @@ def wait_in_vain(rank, name, way_out, connected):
         dist.broadcast(torch.ones(1, device="cuda"), 0)
         if name != "all_reduce":  # starts the communicator, and has no message to send
             dist.all_reduce(torch.ones(0, device="cuda"), op=ADASUM)
+        else:  # NCCL connects again for a larger size
+            dist.all_reduce(torch.ones(1, device="cuda"))
         torch.cuda.synchronize()
         dist.barrier()
     late(rank, "never")
@@ -109,6 +113,59 @@ def test_a_call_that_waits_for_nccl_to_connect_can_be_left(workers, name, way_ou
     """The simulator ends a process that aborts NCCL while another of its threads is inside."""
     arguments = {"rank": None, "name": name, "way_out": way_out, "connected": connected}
     workers.run(2, wait_in_vain, arguments, victim=1, timeout=NEVER)
+
+
+def miss_the_first_adasum_call(rank):
+    use_gpu()
+    dist.all_reduce(torch.ones(1, device="cuda"))
+    torch.cuda.synchronize()
+    dist.barrier()
+    late(rank, "never")
+    dist.group.WORLD.set_timeout(timedelta(seconds=1))
+    with pytest.raises(dist.DistBackendError, match="timed out"):
+        dist.all_reduce(torch.ones(2, device="cuda"), op=ADASUM)
+    torch.cuda.synchronize()
+
+
+def test_a_first_adasum_call_that_fails_leaves_no_kernel_waiting(workers):
+    workers.run(2, miss_the_first_adasum_call, {"rank": None}, victim=1)
+
+
+@needs_simulator
+def test_a_connection_that_was_not_foreseen_ends_in_an_abort_and_not_a_hang(tmp_path):
+    """Which the simulator punishes, being outside NCCL's contract."""
+    program = f"""
+        import datetime, time, torch, torch.distributed as dist
+        dist.init_process_group("adasum")
+        tensor = torch.ones(1, device=dist.get_rank())
+        dist.all_reduce(tensor)
+        time.sleep({NEVER} * dist.get_rank())
+        dist.group.WORLD.set_timeout(datetime.timedelta(seconds=1))
+        dist.all_reduce(tensor, dist.ReduceOp.PRODUCT)
+    """
+    result = torchrun(tmp_path, 2, script(tmp_path, program), check=False)
+    assert "ncclCommAbort while another thread is inside" in result.stderr
+
+
+def lose_rank_0_before_nccl_starts(rank):
+    use_gpu()
+    server = dist.TCPStore("127.0.0.1", 0, is_master=True) if rank == 1 else None
+    ports = [server and server.port]
+    dist.broadcast_object_list(ports, 1, device=torch.device("cpu"))
+    dist.destroy_process_group()
+    client = dist.TCPStore("127.0.0.1", ports[0])
+    dist.init_process_group("adasum", store=client, rank=rank, world_size=2)
+    dist.barrier()
+    if rank == 0:
+        die()
+    with pytest.raises(dist.DistBackendError, match="Missing: rank 0"):
+        dist.all_reduce(torch.ones(1, device="cuda"))
+    dist.destroy_process_group()
+    assert client.add("still usable", 1) == 1
+
+
+def test_a_call_that_is_left_behind_does_not_block_the_store(workers):
+    workers.run(2, lose_rank_0_before_nccl_starts, {"rank": None}, victim=0)
 
 
 def never_come(rank, name, watchdog):
@@ -230,7 +287,11 @@ def test_a_rank_may_leave_after_its_last_gather_while_another_is_late(rank, leav
         time.sleep(delay * (rank == 2))
         work = dist.gather(own, gathered, root, group, async_op=True)
         work.wait(timedelta(seconds=30))
-    dist.destroy_process_group(group)
+    with contextlib.suppress(SystemExit):
+        try:
+            sys.exit(leaver)  # a failure, for rank 1
+        finally:
+            dist.destroy_process_group(group)
     assert rank != root or torch.cat(gathered).tolist() == [0, 1, 2]
 
 

@@ -38,6 +38,19 @@ def test_devices_do_not_mix():
     assert torch.arange(4, device=0)[::2].to(1).tolist() == [0, 2]
 
 
+@pytest.mark.ranks(1)
+def test_random_numbers_follow_cudas_generators_and_memory_can_run_out():
+    on_cpu, draws = torch.get_rng_state(), []
+    for seed in 1, 2, 1:
+        torch.cuda.manual_seed(seed)
+        draws.append([torch.rand(3, device="cuda").tolist() for _ in range(2)])
+    assert draws[0] == draws[2] != draws[1]
+    assert draws[0][0] != draws[0][1]
+    assert torch.equal(on_cpu, torch.get_rng_state())
+    with pytest.raises(torch.OutOfMemoryError):
+        torch.empty(9 << 30, dtype=torch.uint8, device="cuda")
+
+
 def both_send_first(rank):
     use_gpu()
     sent, got = torch.ones(1, device="cuda"), torch.zeros(1, device="cuda")

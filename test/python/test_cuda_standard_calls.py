@@ -48,7 +48,7 @@ def test_through_the_host_an_output_is_written_after_earlier_kernels(rank):
     tensor = torch.tensor([1.0, rank], device="cuda")
     hold_stream(0.3 * (rank == 0))
     before = tensor.clone()
-    dist.send(tensor, 0) if rank else dist.recv(tensor, 1)
+    dist.scatter(tensor, [torch.ones_like(tensor)] * 2 if rank else None, 1)
     assert (before.tolist(), tensor.tolist()) == ([1, rank], [1, 1])
 
 

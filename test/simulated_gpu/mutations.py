@@ -153,10 +153,8 @@ def main() -> None:
     for number, each in chosen.items():
         caught = is_caught(number, each)
         missed += not caught
-        print(
-            f"{number:2} {'caught' if caught else 'MISSED'} {each.file}: {each.statement.splitlines()[0]}",
-            flush=True,
-        )
+        where = f"{each.file}: {each.statement.splitlines()[0]}"
+        print(f"{number:2} {'caught' if caught else 'MISSED'} {where}", flush=True)
     sys.exit(missed)
 
 

@@ -1,5 +1,7 @@
 #include "backend/engine/engine.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include "backend/tensors/threads.h"
 #include "transport/abandon.h"
 
@@ -101,6 +103,10 @@ void Engine::start(Visit& /*visit*/, const c10::intrusive_ptr<Work>& work, Task&
   };
   WorkPtr nccl;
   try {
+    if (!task.signature) {
+      state_->setEntering({{task.call, state_->sequence() + 1, Clock::now()}});
+    }
+    const auto entered = c10::make_scope_exit([&] { state_->setEntering({}); });
     nccl = body.enqueue(whileNcclConnects(task));
   } catch (const std::runtime_error&) {
     openIfNew();

@@ -76,6 +76,16 @@ std::vector<OperationPtr> GroupState::tracked(bool collectivesOnly) const {
   return operations;
 }
 
+void GroupState::setEntering(std::optional<Entering> entering) {
+  const std::scoped_lock lock(mutex_);
+  entering_ = entering;
+}
+
+std::optional<GroupState::Entering> GroupState::entering() const {
+  const std::scoped_lock lock(mutex_);
+  return entering_;
+}
+
 void GroupState::pollStreams() {
   for (const OperationPtr& operation : tracked()) {
     if (operation->usesStream() && operation->poll() &&

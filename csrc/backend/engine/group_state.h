@@ -50,6 +50,14 @@ class GroupState {
   void forget(const Operation& operation);
   // Oldest first. Some may have ended; this never asks the device, which could block.
   std::vector<OperationPtr> tracked(bool collectivesOnly = false) const;
+  // The call that is being handed to NCCL and is not tracked yet. That can block too.
+  struct Entering {
+    Call call;
+    uint64_t sequence;  // that it will get
+    Clock::time_point since;
+  };
+  void setEntering(std::optional<Entering> entering);
+  std::optional<Entering> entering() const;
   // Forgets the operations on streams that have ended. A failure stays until it has been acted on.
   void pollStreams();
 
@@ -93,6 +101,7 @@ class GroupState {
   Failure failure_{Failure::Kind::Destroyed};  // why it is broken, or else closed
   std::shared_ptr<const OnFailure> onFailure_;
   std::map<Key, OperationPtr> tracked_;
+  std::optional<Entering> entering_;
   size_t pollAt_ = 0;
   int visitors_ = 0;
   bool turnTaken_ = false;

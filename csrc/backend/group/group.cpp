@@ -108,9 +108,10 @@ void Group::tearDown(std::chrono::milliseconds grace, Failure::Kind reason) {
     abandon(engine_);  // with its scratch memory
   }
   // After an exception the other ranks are not about to end too, so NCCL must not wait for them.
-  const bool inGoodOrder = devices_.nccl() && !state_->broken() && !isUnwinding();
-  if (inGoodOrder) {
-    rollCall_.sayFarewell(state_->sequence());
+  const bool healthy = devices_.nccl() && !state_->broken();
+  const bool inGoodOrder = healthy && !isUnwinding();
+  if (healthy) {
+    rollCall_.sayFarewell({state_->sequence(), inGoodOrder});
   }
   devices_.shutdown(state_->broken(), inGoodOrder ? grace : std::chrono::milliseconds());
 }

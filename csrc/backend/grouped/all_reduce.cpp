@@ -62,6 +62,9 @@ StreamBody overNccl(const Schedule& schedule, const RequestPtr& request,
   const auto inputsReady = std::make_shared<Fence>(request->device());
   const auto enqueue = [&schedule, request, side, inputsReady,
                         keptByCaller](const Nccl::KeepWaiting& keepWaiting) {
+    const auto buffers =
+        std::make_shared<std::pair<RequestPtr, std::shared_ptr<SideStream>>>(request, side);
+    side->overNccl->beginCall(keepWaiting, buffers);
     inputsReady->blockCurrentStream();
     if (!keptByCaller) {
       recordOn(side->stream, request->tensors());
@@ -69,9 +72,6 @@ StreamBody overNccl(const Schedule& schedule, const RequestPtr& request,
     if (const auto& norms = request->norms()) {
       recordOn(side->stream, *norms);
     }
-    const auto buffers =
-        std::make_shared<std::pair<RequestPtr, std::shared_ptr<SideStream>>>(request, side);
-    side->overNccl->beginCall(keepWaiting, buffers);
     enqueueReduction(schedule, *request, *side);
     return WorkPtr();
   };

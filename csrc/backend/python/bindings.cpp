@@ -54,7 +54,12 @@ void runWithoutGil(const std::function<void()>& body) {
 bool pythonIsUnwinding() {
   const py::gil_scoped_acquire gil;
   const auto sys = py::module_::import("sys");
-  return !py::tuple(sys.attr("exc_info")())[0].is_none() || py::hasattr(sys, "last_value");
+  if (const py::object error = py::tuple(sys.attr("exc_info")())[1]; !error.is_none()) {
+    return !py::isinstance(error, PyExc_SystemExit) || py::bool_(error.attr("code"));
+  }
+  // An uncaught one. In a notebook it is long past, unless the interpreter is now ending.
+  return py::hasattr(sys, "last_value") &&
+         !py::module_::import("threading").attr("main_thread")().attr("is_alive")().cast<bool>();
 }
 
 // Torch's own binding of exception() cannot return one to Python.

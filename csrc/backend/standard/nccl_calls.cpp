@@ -4,13 +4,24 @@
 #include <c10/core/InferenceMode.h>
 #include <c10/core/StreamGuard.h>
 
+#include <bit>
+
 #include "backend/tensors/overlap.h"
 
 namespace adasum {
 namespace {
 
-Nccl::Link linkOf(const Call& call, bool batched) {
-  return {call.type, call.collective() ? call.root : call.peer, batched && !call.collective()};
+Nccl::Link linkOf(const StandardCall& standard, bool batched) {
+  const auto& [call, inputs, outputs, makeOn] = standard;
+  Nccl::Link link{call.type, call.collective() ? call.root : call.peer,
+                  batched && !call.collective(), call.name};
+  size_t bytes = 0;
+  for (const at::Tensor& tensor : inputs.empty() ? outputs : inputs) {
+    bytes += tensor.numel() * tensor.element_size();
+    link.dtype = tensor.scalar_type();
+  }
+  link.sizeBits = static_cast<int>(std::bit_width(bytes));
+  return link;
 }
 
 WorkPtr submitOver(std::span<const Nccl::Link> links, Engine& engine, Devices& devices,
@@ -36,7 +47,7 @@ WorkPtr submitOver(std::span<const Nccl::Link> links, Engine& engine, Devices& d
 }  // namespace
 
 WorkPtr submitToNccl(Engine& engine, Devices& devices, StandardCall standard) {
-  const std::array links{linkOf(standard.call, /*batched=*/false)};
+  const std::array links{linkOf(standard, /*batched=*/false)};
   return submitOver(links, engine, devices, std::move(standard));
 }
 
@@ -47,7 +58,7 @@ WorkPtr submitToNccl(Engine& engine, Devices& devices, std::vector<HeldCall> bat
     whole.call = part.call.collective() ? part.call : whole.call;
     std::ranges::copy(part.inputs, std::back_inserter(whole.inputs));
     std::ranges::copy(part.outputs, std::back_inserter(whole.outputs));
-    links.push_back(linkOf(part.call, /*batched=*/true));
+    links.push_back(linkOf(part, /*batched=*/true));
   }
   const auto refusal = std::make_shared<std::exception_ptr>();
   whole.makeOn = [batch = std::move(batch), refusal](c10d::Backend& nccl) {
@@ -119,8 +130,8 @@ void startNccl(Engine& engine, Devices& devices, c10::Device device) {
     nccl.eagerConnectSingleDevice(device);
     return WorkPtr();
   };
-  const Call call{c10d::OpType::UNKNOWN, "connecting NCCL", device};
-  submitOver(std::array{linkOf(call, /*batched=*/false)}, engine, devices, {call, {}, {}, start},
+  const StandardCall standard{{c10d::OpType::UNKNOWN, "connecting NCCL", device}, {}, {}, start};
+  submitOver(std::array{linkOf(standard, /*batched=*/false)}, engine, devices, standard,
              /*tracked=*/false);
 }
 

@@ -104,16 +104,20 @@ void RollCall::announce(uint64_t sequence) const {
   });
 }
 
-void RollCall::sayFarewell(uint64_t sequence) const {
-  ask<bool>([key = c10::str("left/", rank_), sequence](c10d::Store& store) {
-    store.set(key, std::to_string(sequence));
+void RollCall::sayFarewell(Farewell farewell) const {
+  ask<bool>([key = c10::str("left/", rank_), farewell](c10d::Store& store) {
+    store.set(key, c10::str(farewell.collectives, " ", farewell.inGoodOrder));
     return store.check({key});  // a set alone may still be on its way
   });
 }
 
-bool RollCall::leftAfter(int peer, uint64_t sequence) const {
-  return ask<bool>([key = c10::str("left/", peer), sequence](c10d::Store& store) {
-    return store.check({key}) && std::stoull(store.get_to_str(key)) >= sequence;
+RollCall::Farewell RollCall::farewellOf(int peer) const {
+  return ask<Farewell>([key = c10::str("left/", peer)](c10d::Store& store) {
+    Farewell farewell;
+    if (store.check({key})) {
+      std::istringstream(store.get_to_str(key)) >> farewell.collectives >> farewell.inGoodOrder;
+    }
+    return farewell;
   });
 }
 

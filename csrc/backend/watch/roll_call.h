@@ -18,9 +18,13 @@ class RollCall {
   void announce(uint64_t sequence) const;
   std::optional<std::vector<int>> whoLacks(uint64_t sequence) const;
 
-  // A rank that ends its group in good order says how many collectives it has finished.
-  void sayFarewell(uint64_t sequence) const;
-  bool leftAfter(int peer, uint64_t sequence) const;
+  // Of a rank that has ended a healthy group. The empty one is for any other.
+  struct Farewell {
+    uint64_t collectives = 0;  // that it has finished
+    bool inGoodOrder = false;  // and not because of an exception
+  };
+  void sayFarewell(Farewell farewell) const;
+  Farewell farewellOf(int peer) const;
 
  private:
   template <class Answer>

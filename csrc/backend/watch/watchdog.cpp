@@ -35,6 +35,24 @@ void Watchdog::run(const std::future<void>& stop) {
         group_.fail(*operation, failureOf(std::current_exception()));
       }
     }
+    if (const auto entering = group_.entering()) {
+      policeEntering(*entering);
+    }
+  }
+}
+
+// A call that was foreseen to connect ends its own wait, and sooner. This is for the others.
+void Watchdog::policeEntering(const GroupState::Entering& entering) {
+  const auto waited = Clock::now() - entering.since;
+  if (waited < kProbePeriod) {
+    return;
+  }
+  const int peer = departures_.findLost(entering.call, entering.sequence);
+  if (peer >= 0 || waited > group_.timeout() + kProbePeriod) {
+    Operation stuck(entering.call, /*usesStream=*/true);
+    stuck.begin(entering.sequence, Operation::State::OnStream);
+    group_.fail(stuck,
+                peer >= 0 ? Failure{Failure::Kind::PeerLost, {peer}} : timedOut(group_.timeout()));
   }
 }
 

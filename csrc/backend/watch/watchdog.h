@@ -20,6 +20,7 @@ class Watchdog {
   void run(const std::future<void>& stop);
   void inspect(Operation& operation, bool& sawCollective);
   void reportStall(const Operation& oldest);
+  void policeEntering(const GroupState::Entering& entering);
   void policeStream(Operation& operation);
 
   GroupState& group_;

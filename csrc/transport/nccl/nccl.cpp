@@ -1,6 +1,7 @@
 #include "transport/nccl/nccl.h"
 
 #include <ATen/ThreadLocalState.h>
+#include <c10/core/DeviceGuard.h>
 #include <c10/util/ScopeExit.h>
 
 #include <cstring>
@@ -18,6 +19,15 @@ constexpr std::chrono::milliseconds kCheckPeriod{100};
 // as room in a launch queue behind a stuck kernel.
 constexpr std::chrono::seconds kLongestStay{5};
 
+bool isReached(const c10::Event& event) noexcept {
+  try {
+    const c10::DeviceGuard guard(event.device());
+    return event.query();
+  } catch (const std::exception&) {
+    return false;
+  }
+}
+
 }  // namespace
 
 Nccl::Nccl(NcclParts parts) : parts_(std::move(parts)) {
@@ -30,6 +40,11 @@ void* Nccl::communicator(c10::Device device) const {
   const std::scoped_lock lock(mutex_);
   const auto found = communicators_.find(device.index());
   return found != communicators_.end() ? found->second : nullptr;
+}
+
+bool Nccl::open() const {
+  const std::scoped_lock lock(mutex_);
+  return state_ == State::Open;
 }
 
 bool Nccl::enter(Thread thread) {
@@ -66,6 +81,11 @@ void Nccl::run(c10::Device device, std::span<const Link> links, const std::funct
     callInside(Thread::Callers, call);
     return;
   }
+  auto before = std::make_shared<c10::Event>(device.type());
+  before->record(currentStream(device));
+  std::unique_lock lock(mutex_);
+  beforeHelper_.swap(before);
+  lock.unlock();
   const auto connecting = [self = shared_from_this(), call, stream = currentStream(device),
                            modes = at::ThreadLocalState()] {
     const at::ThreadLocalStateGuard sameModes(modes);
@@ -80,9 +100,10 @@ void Nccl::run(c10::Device device, std::span<const Link> links, const std::funct
     connected_.emplace(device.index(), link);
   }
   if (functions_ && communicator(device) == nullptr) {
-    auto* started = reinterpret_cast<void*>(parts_.communicator());  // NOLINT(performance-*)
-    const std::scoped_lock lock(mutex_);
-    communicators_[device.index()] = started;
+    uintptr_t started = 0;
+    callInside(Thread::Callers, [&] { started = parts_.communicator(); });
+    lock.lock();
+    communicators_[device.index()] = reinterpret_cast<void*>(started);  // NOLINT(performance-*)
   }
 }
 
@@ -99,9 +120,9 @@ void Nccl::abort(const std::function<bool()>& kernelsWait) noexcept {
   if (state_ == State::Open) {
     state_ = State::Aborting;
   }
-  const bool helperInside = helpers_ > 0;
+  const auto before = helpers_ > 0 ? beforeHelper_ : nullptr;
   lock.unlock();
-  const bool urgent = helperInside && kernelsWait();
+  const bool urgent = before && (kernelsWait() || !isReached(*before));
   lock.lock();
   // The last thread to leave aborts. A helper may never leave, which by itself harms nobody.
   const auto settled = [&] {

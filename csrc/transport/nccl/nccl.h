@@ -1,5 +1,7 @@
 #pragma once
 
+#include <c10/core/Event.h>
+
 #include <condition_variable>
 #include <map>
 #include <set>
@@ -22,11 +24,15 @@ struct NcclParts {
 // - A call that has to connect waits for its peers on the host, and nothing can end that wait.
 class Nccl : public std::enable_shared_from_this<Nccl> {
  public:
-  // A call may have to connect, unless the same link has served one before.
+  // A call may have to connect, unless the same link has served one before. NCCL connects for each
+  // algorithm, and picks that by the call, its dtype and its size.
   struct Link {
     c10d::OpType type;
     int peer = -1;         // or root
     bool batched = false;  // torch gives single messages a communicator of their own
+    std::string_view name = {};
+    at::ScalarType dtype = at::kByte;
+    int sizeBits = 0;
 
     auto operator<=>(const Link&) const = default;
   };
@@ -45,6 +51,9 @@ class Nccl : public std::enable_shared_from_this<Nccl> {
   // thread that may be left behind, so it must own what it uses.
   void run(c10::Device device, std::span<const Link> links, const std::function<void()>& call,
            const KeepWaiting& keepWaiting);
+
+  // False from the moment that an abort is wanted.
+  bool open() const;
 
   // NCCL's kernels spin for ever after a network error, and only asking tells.
   void throwIfFailed(c10::Device device);
@@ -75,6 +84,7 @@ class Nccl : public std::enable_shared_from_this<Nccl> {
   State state_ = State::Open;
   int callers_ = 0;  // this and the next count the threads inside
   int helpers_ = 0;
+  std::shared_ptr<c10::Event> beforeHelper_;  // on the stream of the latest call that had one
   std::map<c10::DeviceIndex, void*> communicators_;
 };
 

@@ -2,6 +2,8 @@
 
 #include <thread>
 
+#include "common/clock.h"
+#include "transport/streams.h"
 #include "transport/tensors.h"
 
 namespace adasum {
@@ -12,7 +14,8 @@ struct MessageGroup {
   std::vector<Message> sends;
   std::vector<Message> receives;
 
-  void queueDirectly(const NcclFunctions& nccl, void* communicator, void* stream) const {
+  void queueDirectly(const Nccl& owner, const NcclFunctions& nccl, void* communicator,
+                     void* stream) const {
     const auto queue = [&](auto call, const std::vector<Message>& messages) {
       for (const auto& [peer, data, bytes] : messages) {
         nccl.check(call(data, bytes, kNcclUint8, peer, communicator, stream));
@@ -28,7 +31,7 @@ struct MessageGroup {
     }
     const int result = nccl.groupEnd();
     nccl.check(result);
-    while (result == kNcclInProgress && nccl.inProgress(communicator)) {
+    while (result == kNcclInProgress && owner.open() && nccl.inProgress(communicator)) {
       std::this_thread::yield();
     }
   }
@@ -70,6 +73,12 @@ void NcclTransport::beginCall(Nccl::KeepWaiting keepWaiting, std::weak_ptr<const
       nccl->backend().allreduce(token, {.asyncOp = false});
     };
     nccl_->run(device_, std::array{Nccl::Link{c10d::OpType::BARRIER}}, start, keepWaiting_);
+    // The exchanges connect next, and must not be left behind with this kernel still waiting.
+    const c10::Stream stream = currentStream(device_);
+    for (const auto begin = Clock::now(); !stream.query(); pause(Clock::now() - begin)) {
+      keepWaiting_();
+      nccl_->throwIfFailed(device_);
+    }
   }
 }
 
@@ -88,7 +97,7 @@ void NcclTransport::exchange(Messages sends, Messages receives) {
       [group = MessageGroup{{sends.begin(), sends.end()}, {receives.begin(), receives.end()}},
        nccl = nccl_, device = device_, stream = stream_, buffers = buffers_.lock()] {
         if (const auto& functions = nccl->functions()) {
-          group.queueDirectly(*functions, nccl->communicator(device), stream);
+          group.queueDirectly(*nccl, *functions, nccl->communicator(device), stream);
         } else {
           group.queueThroughTorch(nccl->backend(), device);
         }

@@ -43,7 +43,7 @@ void fault(const std::string& what) {
 
 int setting(const char* name, int unset, int least, int most) {
   const char* text = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
-  std::istringstream stream(text != nullptr ? text : std::to_string(unset));
+  std::istringstream stream(text != nullptr && *text != 0 ? text : std::to_string(unset));
   int value = 0;
   if (std::string rest; !(stream >> value) || stream >> rest || value < least || value > most) {
     fault(std::string(name) + " must be a whole number from " + std::to_string(least) + " to " +

@@ -1,6 +1,7 @@
 // Devices and their contexts, as the runtime, the driver and NVML show them.
 #include "cuda/device.h"
 
+#include <dlfcn.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -10,7 +11,7 @@
 namespace simulated {
 namespace {
 
-// Runtime API, "Device Management": each host thread has a current device, at first 0.
+// Programming Guide, "Device Selection": each host thread has a current device, at first 0.
 thread_local int current = 0;
 thread_local cudaError_t lastError = cudaSuccess;
 std::atomic<uint64_t> contexts = 0;
@@ -61,6 +62,30 @@ int nvmlInit_v2() {
 int nvmlDeviceGetCount_v2(int* count) {
   *count = deviceCount();
   return 0;
+}
+
+// Torch looks all of these up before it reports that memory has run out.
+int nvmlDeviceGetHandleByPciBusId_v2() {
+  return 0;
+}
+
+int nvmlDeviceGetComputeRunningProcesses(void* /*device*/, unsigned* count) {
+  *count = 0;
+  return 0;
+}
+
+void nvmlDeviceGetNvLinkRemoteDeviceType() {}
+void nvmlDeviceGetNvLinkRemotePciInfo_v2() {}
+void nvmlSystemGetCudaDriverVersion_v2() {}
+
+cudaError_t cudaGetDriverEntryPointByVersion(const char* symbol, void** funcPtr,
+                                             unsigned /*cudaVersion*/, unsigned long long /*flags*/,
+                                             cudaDriverEntryPointQueryResult* driverStatus) {
+  void* modelled = dlsym(RTLD_DEFAULT, symbol);
+  cudaError_t (*unmodelled)() = [] { return cudaErrorNotSupported; };
+  *funcPtr = modelled != nullptr ? modelled : reinterpret_cast<void*>(unmodelled);
+  *driverStatus = cudaDriverEntryPointSuccess;
+  return cudaSuccess;
 }
 
 int cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* active) {

@@ -22,7 +22,11 @@ thread_local cudaStream_t configuredStream = nullptr;
 void launchKernel(void* stream, Task kernel) {
   Stream::forLaunch(static_cast<cudaStream_t>(stream)).push([kernel = std::move(kernel)] {
     if (const std::scoped_lock lock(oneKernel); !stopped) {
-      kernel();
+      try {
+        kernel();
+      } catch (const std::exception& error) {  // a device-side assert, on a real GPU
+        fault(std::string("a kernel has failed: ") + error.what());
+      }
     }
   });
 }

@@ -111,8 +111,9 @@ cudaError_t cudaMemsetAsync(void* devPtr, int value, size_t count, cudaStream_t 
   return cudaSuccess;
 }
 
-// Runtime API, "API synchronization behavior": pageable memory is read before the call returns, and
-// a copy into it blocks. Pinned memory is touched only when the stream gets there.
+// Runtime API, "API synchronization behavior": a copy from or to pageable memory may block. Here
+// the first is staged and the second blocks. Pinned memory is touched only when the stream gets
+// there.
 cudaError_t cudaMemcpyAsync(void* dst, const void* src, size_t count, cudaMemcpyKind kind,
                             cudaStream_t stream) {
   Stream& on = Stream::of(stream);

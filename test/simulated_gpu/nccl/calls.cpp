@@ -11,6 +11,7 @@ using namespace simulated;
 namespace {
 
 constexpr int kAll = -1;
+constexpr size_t kLargeBytes = 1 << 20;
 
 // A call in which `sender` gives `count` elements to `receiver`. Either may be all ranks.
 struct Pattern {
@@ -20,7 +21,7 @@ struct Pattern {
   std::optional<ncclRedOp_t> op{};
 };
 
-// src/misc/argcheck.cc, CudaPtrCheck.
+// src/misc/argcheck.cc, CudaPtrCheck, which NCCL runs only under NCCL_CHECK_POINTERS.
 std::byte* onDevice(const void* buffer, size_t bytes, const Communicator& communicator) {
   if (bytes > 0 && deviceOf(buffer) != communicator.device()) {
     fault("NCCL was given memory that is not on its communicator's device");
@@ -40,7 +41,10 @@ ncclResult_t collective(const char* call, const void* caller, const void* input,
   // Calls may be in place, so nothing is written before all has been sent.
   const auto inbox = std::make_shared<std::vector<std::byte>>(senders * bytes);
 
-  Operation operation{call, {}};
+  // src/enqueue.cc, initAlgoChannels: each algorithm has its connections. Size and op choose it.
+  const std::string algorithm = std::string(call) + (bytes < kLargeBytes ? " small" : " large") +
+                                (pattern.op == ncclProd ? " product" : "");
+  Operation operation{algorithm, {}};
   for (int peer = 0; peer < ranks; ++peer) {
     if (is(pattern.sender, communicator.rank()) && is(pattern.receiver, peer)) {
       std::byte* piece = onDevice(input, bytes, communicator) + (pattern.splits ? peer * bytes : 0);

@@ -10,7 +10,8 @@ Communicator::Communicator(const std::string& name, int rank, int size)
       bootstrap_(name + "/bootstrap", rank, size),
       links_(name, rank, size),
       peers_(size) {
-  // src/misc/utils.cc, getHostHash: this variable makes a process a host of its own.
+  // src/misc/utils.cc, getHostHashOnce: this variable makes a process a host of its own. NCCL reads
+  // it only once, but tests share their processes.
   const char* host = std::getenv("NCCL_HOSTID");  // NOLINT(concurrency-mt-unsafe)
   Peer own{std::hash<std::string>()(host != nullptr ? host : ""), device_};
   std::vector<Transfer> transfers;
@@ -19,7 +20,7 @@ Communicator::Communicator(const std::string& name, int rank, int size)
     transfers.push_back({false, peer, reinterpret_cast<std::byte*>(&peers_[peer]), sizeof(Peer)});
   }
   bootstrap_.run(transfers, [](int) {});
-  // src/init.cc, initTransportsRank: "Duplicate GPU detected".
+  // src/init.cc, initTransportsRank: two ranks must not have the same GPU.
   for (int peer = 0; peer < size; ++peer) {
     if (peer != rank && peers_[peer].host == own.host && peers_[peer].device == own.device) {
       error_ = ncclInvalidUsage;
@@ -51,7 +52,7 @@ void Communicator::connect(std::span<const Operation> operations) {
   for (const Operation& operation : operations) {
     for (const Transfer& transfer : operation.transfers) {
       const std::string way = transfer.sends ? " to " : " from ";
-      if (connected_.insert(operation.collective + way + std::to_string(transfer.peer)).second) {
+      if (connected_.insert(operation.algorithm + way + std::to_string(transfer.peer)).second) {
         greetings.push_back({transfer.sends, transfer.peer, &greeting_, 1});
       }
     }
@@ -105,8 +106,8 @@ void Communicator::finalize() {
   last.wait();
 }
 
-// User Guide, ncclCommDestroy: it is a collective of the ranks on one node. A dead one is excused
-// by its closed socket here, which is kinder than NCCL.
+// User Guide, ncclCommFinalize and ncclCommDestroy: ending a communicator is a collective of the
+// ranks on one node. A dead one is excused by its closed socket here, which is kinder than NCCL.
 void Communicator::destroy() {
   enter();
   finalize();
@@ -120,8 +121,8 @@ void Communicator::destroy() {
   end();
 }
 
-// User Guide, "Fault Tolerance": only a nonblocking communicator may be aborted while a thread is
-// inside NCCL. Kernels then end, with their outputs undefined.
+// User Guide, "Fault Tolerance": no thread may be inside NCCL during an abort. Kernels then end,
+// with their outputs undefined.
 void Communicator::abort() {
   checkAlive();
   if (inside_ > 0) {

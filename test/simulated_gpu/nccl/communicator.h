@@ -11,7 +11,7 @@ namespace simulated {
 
 // One NCCL call, as transfers and then some arithmetic.
 struct Operation {
-  std::string collective;  // empty for a send or receive
+  std::string algorithm;  // empty for a send or receive
   std::vector<Transfer> transfers;
   Task finish = [] {};
 };

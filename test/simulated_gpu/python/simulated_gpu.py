@@ -11,6 +11,11 @@ from collections import Counter
 from pathlib import Path
 
 BUILD = Path(os.environ["SIMULATED_GPU_BUILD"])
+CAN_FAIL = (
+    *("ncclSend", "ncclRecv", "ncclAllReduce", "ncclAllGather", "ncclReduceScatter", "ncclBcast"),
+    *("ncclCommInitRankConfig", "ncclCommAbort"),
+    "cudaLaunchKernelEx",  # of our own kernels
+)
 
 _simulator = ctypes.PyDLL(None)  # keeps the GIL, whose takes it counts
 _simulator.simulatedTakeCounts.restype = ctypes.c_char_p
@@ -23,7 +28,9 @@ class _OurModule:
     def find_spec(name, path, target=None):
         if name != "torch_adasum._C":
             return None
-        variant = os.environ.get("SIMULATED_GPU_MODULE", "with_cuda")
+        variant = os.environ.get("SIMULATED_GPU_MODULE", "").strip().lower() or "with_cuda"
+        if variant not in ("with_cuda", "without_cuda", "mutated"):
+            raise ValueError(f"SIMULATED_GPU_MODULE is {variant!r}, not with_cuda or without_cuda")
         return importlib.util.spec_from_file_location(name, BUILD / f"{variant}.so")
 
 
@@ -52,7 +59,8 @@ def counts():
 
 
 def fail_next(call):
-    """For NCCL's calls that move data, its init and abort, and our own cudaLaunchKernelEx."""
+    if call not in CAN_FAIL:
+        raise ValueError(f"{call!r} is none of {', '.join(CAN_FAIL)}")
     _simulator.simulatedFailNext(call.encode())
 
 

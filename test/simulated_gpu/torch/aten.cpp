@@ -2,6 +2,7 @@
 //
 // The caller needs the outputs' shapes at once. So the op is first *rehearsed* on zeros, and the
 // queued op then holds addresses alone, as a kernel does.
+#include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -11,6 +12,7 @@
 #include <ATen/ops/zeros.h>
 #include <c10/cuda/CUDAFunctions.h>
 #include <c10/cuda/CUDAGuard.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
 #include <set>
@@ -152,11 +154,26 @@ Tensor aliasUnlessEmpty(const Tensor& tensor) {
   return tensor.numel() > 0 ? alias(tensor) : zerosLike(tensor);
 }
 
+// Has the CPU's generator stand in for the call's own, which is a seed and an offset.
+Stack callSeeded(const c10::OperatorHandle& op, const Stack& standIns, const Stack& arguments,
+                 c10::Device device) {
+  const auto given = std::ranges::find_if(arguments, &IValue::isGenerator);
+  at::Generator own = given != arguments.end() ? given->toGenerator()
+                                               : at::globalContext().defaultGenerator(device);
+  at::Generator cpu = at::globalContext().defaultGenerator(at::kCPU);
+  const auto restore = c10::make_scope_exit([&, state = cpu.get_state()] { cpu.set_state(state); });
+  cpu.set_current_seed(own.current_seed() * 1000003 + own.get_offset());
+  own.set_offset(own.get_offset() + 4);
+  return callOnCpu(op, standIns);
+}
+
 // For ops that zeros cannot stand in for.
 Stack runNow(const c10::OperatorHandle& op, const Stack& arguments, c10::cuda::CUDAStream stream) {
   Stream::of(stream).mark().wait();
   const Stack standIns = onCpu(arguments, aliasUnlessEmpty);
-  const Stack results = callOnCpu(op, standIns);
+  const Stack results = op.hasTag(at::Tag::nondeterministic_seeded)
+                            ? callSeeded(op, standIns, arguments, stream.device())
+                            : callOnCpu(op, standIns);
   Stack outputs = outputsLike(results, standIns, arguments, stream.device());
   copyAll(tensorsIn(results), tensorsIn(onCpu(outputs, alias)));
   return outputs;
@@ -197,6 +214,8 @@ void kernel(const c10::OperatorHandle& op, Stack* stack) {
     return;
   }
   TORCH_CHECK(device, "Expected all tensors to be on the same device, in ", name);
+  TORCH_CHECK_NOT_IMPLEMENTED(op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU),
+                              "simulated GPU: ", name, " has no CPU kernel to stand in for it");
   const c10::cuda::CUDAGuard guard(*device);
   torch::jit::drop(*stack, arguments.size());
   std::ranges::move(run(op, arguments, c10::cuda::getCurrentCUDAStream()),

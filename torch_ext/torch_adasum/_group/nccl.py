@@ -1,5 +1,6 @@
 """Torch's NCCL backend, as a group's connection between GPUs."""
 
+import contextlib
 import copy
 import ctypes
 import os
@@ -45,6 +46,9 @@ def _make_backend(store: dist.Store, spec: GroupSpec) -> Any:
     _compat.set_timeout(options, spec.timeout)
     options.global_ranks_in_group = spec.global_ranks
     options.group_name = spec.name
+    # A call that is left behind may wait in the store, and a client serves one call at a time.
+    with contextlib.suppress(RuntimeError):  # a store that is written in Python may have no clone()
+        store = store.clone()
     store = dist.PrefixStore("nccl", store)
     # Read once, by this constructor: it then starts no watchdog, which would end the process where
     # ours raises an error. We never call the wait() that it also changes.
