@@ -2,7 +2,8 @@
 
 benchmarks/local_steps/slow_link.sh --task transformer
 
-A method with local steps gets twice the samples, in a new run, until it has DDP's final loss.
+A method with local steps gets more samples or fewer, each time in a new run, to find the least
+with which it has DDP's final loss.
 """
 
 import argparse
@@ -10,6 +11,8 @@ import copy
 import math
 import os
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,7 +36,8 @@ from benchmarks.local_steps.training import (
 DDP, POST_LOCAL, OURS = "Stock DDP", "PostLocalSGDOptimizer", "DistributedOptimizer"
 # The rate and momentum that benchmarks.attach finds best for the mean on 8 ranks.
 TUNED = {"transformer": (0.024, 0.7), "lenet": (0.024, 0.9), "minilm-lora": (0.008, 0.3)}
-POINTS = 8
+POINTS = 16
+SAMPLES = [1, 1.25, 1.5, 1.75, 2, 2.25, 2.5, 3, 4]
 
 
 class Setting(NamedTuple):
@@ -41,7 +45,7 @@ class Setting(NamedTuple):
     rate: float
     momentum: float = 0.9
     sync_every: int = 1
-    samples: int = 1  # as a multiple of the task's
+    samples: float = 1  # as a multiple of the task's
 
 
 Curve = list[tuple[float, float]]  # seconds, and the test loss
@@ -62,7 +66,7 @@ def prepare(
 
 def measure(task: Task, setting: Setting, gloo: dist.ProcessGroup) -> Curve:
     torch.manual_seed(0)
-    model, order = task.model(), own_samples(task, setting.samples * task.batches)
+    model, order = task.model(), own_samples(task, int(setting.samples * task.batches))
     wrapped, optimizer = prepare(model, setting, gloo)
     period = setting.sync_every * max(len(order) // POINTS // setting.sync_every, 1)
     snapshots = []
@@ -82,23 +86,34 @@ def time_to(target: float, curve: Curve) -> float:
     return min((seconds for seconds, loss in curve if loss <= target), default=math.inf)
 
 
+def least_samples(
+    start: Setting, run: Callable[[Setting], Curve], target: float
+) -> dict[Setting, Curve]:
+    at = SAMPLES.index(2)
+    curves: dict[Setting, Curve] = {}
+    while 0 <= at < len(SAMPLES) and (setting := start._replace(samples=SAMPLES[at])) not in curves:
+        curves[setting] = run(setting)
+        at += -1 if curves[setting][-1][1] <= target else 1
+    return curves
+
+
 def plot(title: str, curves: dict[Setting, Curve], target: float, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.add_subplot()
-    for method in DDP, POST_LOCAL, OURS:
+    for method, rate in dict.fromkeys((each.method, each.rate) for each in curves):
         setting = min(
-            (each for each in curves if each.method == method),
+            (each for each in curves if (each.method, each.rate) == (method, rate)),
             key=lambda each: (time_to(target, curves[each]), curves[each][-1][1]),
         )
         period = "" if method == DDP else f", every {setting.sync_every}"
-        label = f"{method}{period}, {setting.samples}× samples"
-        axes.plot(*zip(*curves[setting], strict=True), marker="o", label=label)
+        label = f"{method}{period}, rate {rate}, {setting.samples}× samples"
+        axes.plot(*zip(*curves[setting], strict=True), marker=".", label=label)
         print(f"{label}: has DDP's final loss after {time_to(target, curves[setting]):.1f} s")
     axes.axhline(target, color="gray", linestyle=":")
     axes.set(title=title, xlabel="seconds", ylabel="test loss", xlim=0)
-    axes.legend()
+    axes.legend(fontsize="small")
     axes.grid(alpha=0.3)
     figure.savefig(path, dpi=110)
 
@@ -106,7 +121,7 @@ def plot(title: str, curves: dict[Setting, Curve], target: float, path: Path) ->
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--task", choices=TUNED, default="transformer")
-    parser.add_argument("--sync-every", type=int, nargs="+", choices=[4, 8, 16, 32], default=[16])
+    parser.add_argument("--sync-every", type=int, nargs="+", choices=[4, 8, 16, 32], default=[8])
     parser.add_argument("--plot", type=Path, default="docs/slow-link.png")
     arguments = parser.parse_args()
 
@@ -116,13 +131,10 @@ def main() -> None:
     curves = {stock: measure(task, stock, gloo)}
     target = curves[stock][-1][1]
     for sync_every in arguments.sync_every:
-        # With no outer optimizer to lengthen its steps, the peer may also take DDP's tuned rate.
-        for method, peak in (OURS, rate), (POST_LOCAL, rate), (POST_LOCAL, stock.rate):
-            for samples in 1, 2, 4:
-                setting = Setting(method, peak, sync_every=sync_every, samples=samples)
-                curves[setting] = measure(task, setting, gloo)
-                if time_to(target, curves[setting]) < math.inf:
-                    break
+        # The peer does better with DDP's tuned rate than with one rank's.
+        for method, peak in (OURS, rate), (OURS, stock.rate), (POST_LOCAL, stock.rate):
+            start = Setting(method, peak, sync_every=sync_every)
+            curves |= least_samples(start, partial(measure, task, gloo=gloo), target)
     if dist.get_rank() == 0:
         title = f"{task.title}, {dist.get_world_size()} ranks at {os.environ['RATE']}/s"
         plot(title, curves, target, arguments.plot)
