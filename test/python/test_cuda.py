@@ -189,7 +189,9 @@ def test_a_cuda_aware_mpi_reads_device_memory_only_once_it_is_written(tmp_path):
         assert tensor.tolist() == [2.5, 1.5]
         dist.destroy_process_group()
     """
-    mpirun(tmp_path, 2, script(tmp_path, program), env=os.environ | {"SIMULATED_GPU_AWARE_MPI": ""})
+    mpirun(
+        tmp_path, 2, script(tmp_path, program), env=os.environ | {"SIMULATED_GPU_AWARE_MPI": "1"}
+    )
 
 
 def test_cpu_work_creates_no_context_and_gpu_work_only_its_own(tmp_path):

@@ -109,9 +109,10 @@ void Nccl::run(c10::Device device, std::span<const Link> links, const std::funct
 
 void Nccl::throwIfFailed(c10::Device device) {
   void* started = communicator(device);
-  if (started != nullptr && functions_ && enter(Thread::Callers)) {
+  if (const auto functions = functions_;
+      functions && started != nullptr && enter(Thread::Callers)) {
     const auto stay = c10::make_scope_exit([&] { leave(Thread::Callers); });
-    functions_->inProgress(started);
+    functions->inProgress(started);
   }
 }
 
