@@ -147,6 +147,7 @@ def minilm(lora: bool) -> Task:
     splits = three_splits(tokens, torch.tensor([numbers[book] for book in books]), 1000)
     title, rate = ("MiniLM, LoRA", 0.002) if lora else ("MiniLM, full", 0.0002)
     model = partial(BookOfVerse, len(numbers), lora)
+    model()  # or each forked rank would spend seconds on its imports
     return Task(title, model, *splits, batch=4, batches=1024, rate=rate, clip=1, ranks=(8, 16, 32))
 
 
