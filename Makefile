@@ -107,13 +107,14 @@ slow-link: packages $(VENV)/.package $(VENV)/.plots
 conformance: $(VENV)/.package $(VENV)/.test
 	tools/on-loopback python test/conformance.py
 
-# Offline, with the packages that $(PYTHON) already has, unless there is a .venv.
+# Offline, with the packages that $(PYTHON) already has, unless there is a .venv. The files
+# run side by side, since their tests mostly wait.
 test-gpu: export PYTHONPATH := $(abspath build/gpu/site)
 test-gpu: $(if $(wildcard $(VENV)),$(VENV)/.test)
 	$(PYTHON) -m pip install --quiet --no-index --no-build-isolation --no-deps --upgrade --target build/gpu/site .
 	$(PYTHON) -m torch_adasum
 	$(PYTHON) benchmarks/kernels.py --device cuda
-	$(PYTHON) -m pytest -q $(GPU_TESTS)
+	echo $(GPU_TESTS) | xargs --max-args 1 --max-procs 0 $(PYTHON) -m pytest -q -p no:cacheprovider
 
 test-mutations: simulated-gpu
 	cmake --build $(BUILD) --target mutated

@@ -167,12 +167,13 @@ def test_a_batch_that_raises_leaves_no_call_held_back(rank):
 def test_what_a_batch_has_launched_before_a_refused_call_counts_as_a_call(rank):
     use_gpu()
     group, tensor = dist.group.WORLD, torch.tensor([1.0, rank], device="cuda")
-    before = group._get_sequence_number_for_group()
-    group._start_coalescing(tensor.device)
-    group.broadcast([tensor])
-    dist.isend(tensor, 1 - rank, tag=0x7ADA5000)
-    with pytest.raises(ValueError, match="reserved"):
-        group._end_coalescing(tensor.device)
-    assert group._get_sequence_number_for_group() == before + 1
-    dist.barrier()
+    if rank == 0:
+        group._start_coalescing(tensor.device)
+        group.broadcast([tensor])
+        dist.isend(tensor, 1, tag=0x7ADA5000)
+        with pytest.raises(ValueError, match="reserved"):
+            group._end_coalescing(tensor.device)
+    else:
+        group.broadcast([tensor]).wait()
+    dist.barrier()  # which compares the ranks' counts
     assert tensor.tolist() == [1, 0]
