@@ -60,11 +60,16 @@ class Search:
         return self.best([start, *sorted(tried, key=tried.__getitem__)[:2]])
 
     def hurry(self, at: Run, around: Callable[[Run], list[Run]]) -> Run:
-        """For costly runs: takes the first better neighbour, and trusts the first seed."""
+        """For costly runs: takes the first better neighbour, and trusts the first seed.
+
+        If another seed is then far worse, all seeds choose between that and the next best.
+        """
         for run in around(at):
             if self.score(run).validation < self.score(at).validation:
                 return self.hurry(run, around)
-        return at
+        losses = [self.score(at._replace(seed=seed)).validation for seed in self.seeds]
+        runner_up = min(around(at), key=lambda run: self.score(run).validation)
+        return self.best([at, runner_up]) if max(losses) > 1.05 * min(losses) else at
 
     def test_losses(self, run: Run) -> list[float]:
         return [self.score(run._replace(seed=seed)).test for seed in self.seeds]

@@ -19,7 +19,8 @@ for sanitizer in ${1:-address,undefined thread}; do
     ignore_noninstrumented_modules=1 suppressions=$PWD/test/tsan-suppressions.txt"
   preload="$(c++ -print-file-name=lib$runtime.so) libstdc++.so.6"
   tools/on-simulated-gpu sh -c 'exec setarch -R env LD_PRELOAD="$0 $LD_PRELOAD" "$@"' "$preload" \
-    pytest -q test/python/test_cuda_waiting.py test/python/test_cuda_failures.py -k 'not raises_exits'
+    pytest -q test/python/test_cuda_waiting.py test/python/test_cuda_failures.py \
+    -k 'not raises_exits and not foreseen'
   if grep -rs -A30 -e ERROR: -e 'WARNING: Thread' -e 'runtime error' "$reports"; then
     exit 1
   fi

@@ -52,9 +52,9 @@ def column(search: Search, sync_every: int, name: str) -> dict[str, str]:
     mean = Run(AVG, sync_every, RATES[name])
     ours = recommended(sync_every, RATES[name])
     if name in COSTLY:
+        start = mean._replace(outer_rate=2.0 if sync_every < 8 else 1.0, outer_momentum=0.5)
         return {
-            # As long a step as the recommended one, if the ranks' changes are unrelated.
-            "AVG, best outer": tuned(mean._replace(outer_rate=2.0, outer_momentum=0.5)),
+            "AVG, best outer": tuned(start),
             "Recommended": losses(ours),
             "Normalized, best outer": tuned(ours),
         }
