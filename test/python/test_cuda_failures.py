@@ -94,6 +94,7 @@ def wait_in_vain(rank, name, way_out, connected):
     elif way_out == "aborted":
         threading.Timer(0.5, backend.abort).start()
     else:
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         threading.Timer(0.5, signal.raise_signal, [signal.SIGINT]).start()
     before = torch.cuda.memory_allocated()
     error = dist.DistBackendError if way_out else KeyboardInterrupt
