@@ -7,7 +7,8 @@ for sanitizer in ${1:-address,undefined thread}; do
   cmake -S . -B "$BUILD" -G Ninja --log-level=WARNING -DADASUM_TESTS=ON -DADASUM_SANITIZER="$sanitizer"
   cmake --build "$BUILD" --parallel "$(nproc)" --target core_tests
   # TSan cannot follow the fibers that stand in for CUDA's threads.
-  [ "$sanitizer" = thread ] && skip='~[kernels]~[report]' runtime=tsan || skip= runtime=asan
+  [ "$sanitizer" = thread ] && skip='~[kernels]~[report]' runtimes=libtsan.so ||
+    skip= runtimes='libasan.so libubsan.so'
   # It needs a predictable address space.
   setarch -R "$BUILD/test/cpp/core_tests" $skip
 
@@ -17,7 +18,7 @@ for sanitizer in ${1:-address,undefined thread}; do
   export UBSAN_OPTIONS="log_path=$reports/report"
   export TSAN_OPTIONS="log_path=$reports/report die_after_fork=0 report_thread_leaks=0 \
     ignore_noninstrumented_modules=1 suppressions=$PWD/test/tsan-suppressions.txt"
-  preload="$(c++ -print-file-name=lib$runtime.so) libstdc++.so.6"
+  preload="$(for each in $runtimes libstdc++.so; do c++ -print-file-name=$each; done | xargs)"
   tools/on-simulated-gpu sh -c 'exec setarch -R env LD_PRELOAD="$0 $LD_PRELOAD" "$@"' "$preload" \
     pytest -q test/python/test_cuda_waiting.py test/python/test_cuda_failures.py \
     -k 'not raises_exits and not foreseen'
