@@ -2,6 +2,8 @@
 # Runs the C++ tests, and the backend on the simulated GPU, under ASan with UBSan, and under TSan.
 set -eu
 cd "$(dirname "$0")/.."
+# Now, or a stale package would be installed from a sanitizer's build.
+make --silent "${VENV:-.venv}/.package"
 for sanitizer in ${1:-address,undefined thread}; do
   export BUILD=build/${sanitizer%,*}
   cmake -S . -B "$BUILD" -G Ninja --log-level=WARNING -DADASUM_TESTS=ON -DADASUM_SANITIZER="$sanitizer"
