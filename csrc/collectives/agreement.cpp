@@ -15,9 +15,14 @@ constexpr int64_t kHeaderBytes = 64;
 
 struct Vote {
   uint64_t hash;
+  uint64_t balance = 0;
   uint64_t dissent = 0;
 
-  void merge(const Vote& other) { dissent |= other.dissent | (hash ^ other.hash); }
+  void merge(const Vote& other) {
+    balance += other.balance;
+    dissent |= other.dissent | (hash ^ other.hash);
+  }
+  bool carried() const { return balance == 0 && dissent == 0; }
 };
 
 template <class T>
@@ -49,80 +54,157 @@ std::vector<std::string> allGatherText(Transport& transport, std::string text) {
 }
 
 [[noreturn]] void explain(Transport& transport, const Signature& signature) {
-  const std::vector<Fact> facts = signature.describe();
-  std::string values;
-  for (const Fact& fact : facts) {
-    values += fact.value + '\n';
+  std::string own;
+  for (const Fact& fact : signature.describe()) {
+    own += fact.name + '\n' + fact.value + '\n';
   }
-  std::vector<std::istringstream> lines;
-  for (const std::string& text : allGatherText(transport, values)) {
-    lines.emplace_back(text);
-  }
-  for (const Fact& fact : facts) {
-    RanksByValue ranksWith;
-    for (int rank = 0; rank < transport.size(); ++rank) {
-      std::string value;
-      std::getline(lines[rank], value);
-      ranksWith[value].push_back(rank);
+  std::vector<std::string> names;
+  std::map<std::string, RanksByValue> values;
+  int rank = 0;
+  for (const std::string& text : allGatherText(transport, own)) {
+    std::istringstream lines(text);
+    for (Fact fact; std::getline(lines, fact.name) && std::getline(lines, fact.value);) {
+      if (!values.contains(fact.name)) {
+        names.push_back(fact.name);
+      }
+      values[fact.name][fact.value].push_back(rank);
     }
-    if (ranksWith.size() > 1) {
-      throw Error({.kind = Failure::Kind::Disagreement, .detail = fact.name, .values = ranksWith});
+    ++rank;
+  }
+  for (const std::string& name : names) {
+    if (values[name].size() > 1) {
+      throw Error({.kind = Failure::Kind::Disagreement, .detail = name, .values = values[name]});
     }
   }
   throw Error({Failure::Kind::Disagreement});
 }
 
+// A rank's first message to each peer, and from each: a header, and what is attached to it.
+class FirstMessages {
+ public:
+  // Without `separate`, all peers get the same.
+  FirstMessages(Context& context, bool separate)
+      : transport_(context.transport),
+        peers_(transport_.size() - 1),
+        room_(roundUp(kAttachedBytes / std::max(peers_, 1), kHeaderBytes)),
+        separate_(separate),
+        slots_(context.inbox.reserve((peers_ + (separate ? peers_ : 1)) * (kHeaderBytes + room_))) {
+  }
+
+  int64_t room() const { return room_; }
+
+  // Returns where the bytes go.
+  std::byte* attach(int peer, int64_t bytes) {
+    attached_[separate_ ? peer : 0] = bytes;
+    std::memset(outgoing(peer), 0, kHeaderBytes);
+    return outgoing(peer) + kHeaderBytes;
+  }
+
+  // Throws unless the ranks agree.
+  void exchange(const Signature& signature) {
+    std::array<Message, kMaxInputs> sends;
+    std::array<Message, kMaxInputs> receives;
+    for (int i = 0; i < peers_; ++i) {
+      const int peer = i < transport_.rank() ? i : i + 1;
+      const Header header{signature.hash, signature.balance, attached_[separate_ ? peer : 0]};
+      std::memcpy(outgoing(peer), &header, sizeof(header));
+      sends[i] = {peer, outgoing(peer),
+                  header.attached > 0 ? kHeaderBytes + header.attached : int64_t{sizeof(header)}};
+      receives[i] = {peer, incoming(peer), kHeaderBytes + room_};
+    }
+    transport_.exchange(std::span(sends).first(peers_), std::span(receives).first(peers_));
+    Vote vote{signature.hash, signature.balance};
+    for (int i = 0; i < peers_; ++i) {
+      const Header header = headerFrom(receives[i].peer);
+      vote.merge({header.hash, header.balance});
+    }
+    if (!vote.carried()) {
+      explain(transport_, signature);
+    }
+  }
+
+  std::span<const std::byte> attachedBy(int peer) const {
+    return {incoming(peer) + kHeaderBytes, static_cast<size_t>(headerFrom(peer).attached)};
+  }
+
+ private:
+  struct Header {
+    uint64_t hash;
+    uint64_t balance;
+    int64_t attached;  // bytes
+  };
+
+  int indexOf(int peer) const { return peer < transport_.rank() ? peer : peer - 1; }
+  std::byte* slot(int index) const { return slots_ + index * (kHeaderBytes + room_); }
+  std::byte* incoming(int peer) const { return slot(indexOf(peer)); }
+  std::byte* outgoing(int peer) const { return slot(peers_ + (separate_ ? indexOf(peer) : 0)); }
+
+  Header headerFrom(int peer) const {
+    Header header{};
+    std::memcpy(&header, incoming(peer), sizeof(header));
+    return header;
+  }
+
+  Transport& transport_;
+  int peers_;
+  int64_t room_;
+  bool separate_;
+  std::byte* slots_;
+  std::array<int64_t, kMaxInputs> attached_{};
+};
+
 }  // namespace
 
 Arrivals agreeDirectly(Context& context, const Signature& signature, const Payload* attached) {
-  Transport& transport = context.transport;
-  const int peers = transport.size() - 1;
-  const int64_t slotBytes =
-      kHeaderBytes + roundUp(kAttachedBytes / std::max(peers, 1), kHeaderBytes);
-  std::byte* slots = context.inbox.reserve(transport.size() * slotBytes);
-
-  Message outgoing{0, slots + transport.rank() * slotBytes, sizeof(signature.hash)};
-  std::memcpy(outgoing.data, &signature.hash, sizeof(signature.hash));
+  FirstMessages messages(context, /*separate=*/false);
   if (attached != nullptr) {
-    std::memset(outgoing.data + outgoing.bytes, 0, kHeaderBytes - outgoing.bytes);
     std::vector<Copy> copies;
-    attached->gather({0, attached->size()}, outgoing.data + kHeaderBytes, copies);
+    attached->gather({0, attached->size()}, messages.attach(0, attached->bytes(attached->size())),
+                     copies);
     context.device.copy(copies);
-    outgoing.bytes = kHeaderBytes + attached->bytes(attached->size());
   }
-  std::vector<Message> sends;
-  std::vector<Message> receives;
-  for (int peer = 0; peer < transport.size(); ++peer) {
-    if (peer != transport.rank()) {
-      sends.push_back({peer, outgoing.data, outgoing.bytes});
-      receives.push_back({peer, slots + peer * slotBytes, slotBytes});
-    }
-  }
-  transport.exchange(sends, receives);
-
+  messages.exchange(signature);
   Arrivals arrivals{};
-  for (const Message& message : receives) {
-    if (std::memcmp(message.data, &signature.hash, sizeof(signature.hash)) != 0) {
-      explain(transport, signature);
-    }
-    arrivals[message.peer] = message.data + kHeaderBytes;
+  for (int peer = 0; peer < context.transport.size(); ++peer) {
+    arrivals[peer] = peer == context.transport.rank() ? nullptr : messages.attachedBy(peer).data();
   }
   return arrivals;
+}
+
+void agreeAndDeliver(Context& context, const Signature& signature, std::vector<Message>& sends,
+                     std::vector<Message>& receives) {
+  FirstMessages messages(context, /*separate=*/true);
+  for (int peer = 0; peer < context.transport.size(); ++peer) {
+    const auto first = std::ranges::find(sends, peer, &Message::peer);
+    if (first != sends.end() && first->bytes <= messages.room()) {
+      std::memcpy(messages.attach(peer, first->bytes), first->data, first->bytes);
+      sends.erase(first);
+    }
+  }
+  messages.exchange(signature);
+  for (int peer = 0; peer < context.transport.size(); ++peer) {
+    const auto first = std::ranges::find(receives, peer, &Message::peer);
+    if (first != receives.end() && std::ssize(messages.attachedBy(peer)) == first->bytes) {
+      std::ranges::copy(messages.attachedBy(peer), first->data);
+      receives.erase(first);
+    }
+  }
 }
 
 void agreeByTree(Context& context, const Signature& signature) {
   std::vector<int> ranks(context.transport.size());
   std::iota(ranks.begin(), ranks.end(), 0);
-  Vote vote{signature.hash};
+  Vote vote{signature.hash, signature.balance};
   std::array<Vote, kMaxInputs> votes{};
   allReduceSummary(context, ranks,
                    {reinterpret_cast<std::byte*>(&vote), sizeof(vote),
                     reinterpret_cast<std::byte*>(votes.data()), [&](int count) {
-                      for (int i = 0; i < count; ++i) {
+                      vote = votes[0];
+                      for (int i = 1; i < count; ++i) {
                         vote.merge(votes[i]);
                       }
                     }});
-  if (vote.dissent != 0) {
+  if (!vote.carried()) {
     explain(context.transport, signature);
   }
 }
@@ -130,14 +212,15 @@ void agreeByTree(Context& context, const Signature& signature) {
 void agreeOnRing(Context& context, const Signature& signature) {
   Transport& transport = context.transport;
   const int ranks = transport.size();
-  Vote vote{signature.hash};
+  Vote vote{signature.hash, signature.balance};
   for (int step = 1; step < ranks; ++step) {
     Vote heard{0};
     transport.exchange(std::array{messageOf((transport.rank() + 1) % ranks, &vote)},
                        std::array{messageOf((transport.rank() + ranks - 1) % ranks, &heard)});
+    vote = {signature.hash, signature.balance};
     vote.merge(heard);
   }
-  if (vote.dissent != 0) {
+  if (!vote.carried()) {
     explain(transport, signature);
   }
 }

@@ -17,8 +17,10 @@ struct Fact {
 
 struct Signature {
   uint64_t hash = 0;
-  // What went into the hash, for the error. Lists that differ do so in a value before any name.
+  // What went into it, for the error, which names the first fact that has two values.
   std::function<std::vector<Fact>()> describe;
+  // For facts that only two ranks know: one adds a hash of each, and the other subtracts it.
+  uint64_t balance = 0;
 };
 
 inline uint64_t hashOf(std::span<const std::byte> bytes) {
@@ -33,6 +35,9 @@ inline constexpr int64_t kAttachedBytes = int64_t{128} << 10;
 
 // For up to kMaxInputs ranks. Delivers the `attached` payload, if any, as gatherWhole would.
 Arrivals agreeDirectly(Context& context, const Signature& signature, const Payload* attached);
+// For as many. Delivers each peer's first message if that is small, and takes it off the lists.
+void agreeAndDeliver(Context& context, const Signature& signature, std::vector<Message>& sends,
+                     std::vector<Message>& receives);
 void agreeByTree(Context& context, const Signature& signature);
 void agreeOnRing(Context& context, const Signature& signature);
 

@@ -23,14 +23,14 @@ namespace adasum {
 class Pieces {
  public:
   // Whole tiles, so that the size changes no sum's order. Zero if the buffers are too small.
-  static int64_t bytesFor(const SharedBuffers& buffers, const Stage& stage) {
+  static int64_t bytesFor(const SharedBuffers& buffers, const Stage& stage, int threads = 1) {
     const int64_t room = buffers.bufferBytes() / kFewestSlots / (std::ssize(stage.inputs) - 1);
-    return std::min(room / kCpuTileBytes * kCpuTileBytes, kMostBytes);
+    return std::min(room / kCpuTileBytes * kCpuTileBytes, threads * kMostBytesPerThread);
   }
 
-  Pieces(SharedBuffers& buffers, const Stage& stage, const Payload& payload)
+  Pieces(SharedBuffers& buffers, const Stage& stage, const Payload& payload, int threads)
       : ranks_(static_cast<int>(stage.inputs.size())),
-        bytes_(bytesFor(buffers, stage)),
+        bytes_(bytesFor(buffers, stage, threads)),
         length_(bytes_ / payload.bytes(1)),
         slots_(buffers.bufferBytes() / bytes_ / (ranks_ - 1)) {
     for (int i = 0; i < ranks_; ++i) {
@@ -63,7 +63,7 @@ class Pieces {
   }
 
  private:
-  static constexpr int64_t kMostBytes = 256 << 10;
+  static constexpr int64_t kMostBytesPerThread = 256 << 10;
   // While one rank offers a piece, another may still combine the last and collect the one before.
   static constexpr int64_t kFewestSlots = 3;
 

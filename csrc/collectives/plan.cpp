@@ -1,10 +1,10 @@
 #include "collectives/plan.h"
 
 #include <algorithm>
-#include <map>
 #include <span>
 
 #include "collectives/context.h"
+#include "collectives/nodes.h"
 
 namespace adasum {
 namespace {
@@ -204,16 +204,12 @@ Plan planTree(int rank, int size, int radix) {
 
 Plan planHierarchy(int rank, const std::vector<int>& nodeOfRank, int radix) {
   const int size = static_cast<int>(nodeOfRank.size());
-  std::map<int, size_t> positions;
-  std::vector<Level> nodes;  // in order of their lowest rank
-  for (int i = 0; i < size; ++i) {
-    const size_t position = positions.emplace(nodeOfRank[i], nodes.size()).first->second;
-    nodes.resize(positions.size());
-    nodes[position].push_back(inputOf(i));
-  }
+  const Nodes nodes(nodeOfRank);
   Planner planner{rank, size, static_cast<size_t>(radix), /*hierarchical=*/true};
   Level means;
-  for (const Level& members : nodes) {
+  for (int node = 0; node < nodes.count(); ++node) {
+    Level members;
+    std::ranges::transform(nodes.members(node), std::back_inserter(members), inputOf);
     means.push_back(planner.reduce(members, /*takesMean=*/true));
   }
   planner.reduce(std::move(means), /*takesMean=*/false);

@@ -13,6 +13,7 @@ Plan planAdasum(Algorithm algorithm, int rank, const std::vector<int>& nodeOfRan
              : planTree(rank, static_cast<int>(nodeOfRank.size()), radix);
 }
 
+const int64_t kWholeInSharedBytes = getenv("WH") ? atol(getenv("WH")) : 8 << 10;
 constexpr int64_t kBatchBytes = 3 << 20;
 
 // Takes both passes over a *batch* of layers before the next, while it is in cache. Batches decide
@@ -41,7 +42,8 @@ Schedule::Schedule(Algorithm algorithm, int rank, const std::vector<int>& nodeOf
     : algorithm_(algorithm == Algorithm::Ring && nodeOfRank.size() == 2 ? Algorithm::Tree
                                                                         : algorithm),
       size_(static_cast<int>(nodeOfRank.size())),
-      elementwise_(planTree(rank, size_, kMaxInputs)),
+      nodes_(nodeOfRank),
+      elementwise_(planHierarchy(rank, nodeOfRank, kMaxInputs)),
       adasum_(planAdasum(algorithm, rank, nodeOfRank, kMaxInputs)),
       adasumInPairs_(planAdasum(algorithm, rank, nodeOfRank, 2)) {}
 
@@ -59,9 +61,14 @@ bool Schedule::inOneStage(const Payload& payload, const Reduction& reduction) co
          plan[0].spreads;
 }
 
-bool Schedule::goesWhole(const Payload& payload, const Reduction& reduction) const {
+bool Schedule::goesWhole(const Context& context, const Payload& payload,
+                         const Reduction& reduction) const {
+  // Adasum's bits depend on this choice, so there the transport must not matter.
+  const bool roundsAreCheap =
+      reduction.op != Op::Adasum && context.transport.traits().allInSharedMemory;
   return inOneStage(payload, reduction) &&
-         payload.bytes(payload.size()) <= kAttachedBytes / (size_ - 1);
+         payload.bytes(payload.size()) <=
+             (roundsAreCheap ? kWholeInSharedBytes : kAttachedBytes) / (size_ - 1);
 }
 
 void Schedule::agree(Context& context, const Signature& signature) const {
@@ -90,7 +97,7 @@ void Schedule::reduce(Context& context, const Payload& payload, const Reduction&
     }
   } else if (algorithm_ == Algorithm::Ring && reduction.op == Op::Adasum) {
     reduceOnRing(context, payload, reduction);
-  } else if (goesWhole(payload, reduction)) {
+  } else if (goesWhole(context, payload, reduction)) {
     reduceWhole(context, plan[0], payload, reduction, gatherWhole(context, payload));
   } else if (inOneStage(payload, reduction) && reduction.op == Op::Adasum &&
              context.device.favoursBatches() && payload.bytes(payload.size()) >= 2 * kBatchBytes) {
@@ -137,7 +144,8 @@ void Schedule::reduceNorms(Context& context, const Payload& payload, const Reduc
 void Schedule::agreeAndReduce(Context& context, const Signature& signature,
                               std::span<const Payload> payloads, const Reduction& reduction,
                               const std::function<void()>& agreed) const {
-  if (payloads.size() == 1 && goesWhole(payloads[0], reduction)) {
+  context.transport.sharedBuffers();  // which settles its traits
+  if (payloads.size() == 1 && goesWhole(context, payloads[0], reduction)) {
     const auto inputs = agreeDirectly(context, signature, payloads.data());
     agreed();
     reduceWhole(context, planFor(payloads[0], reduction)[0], payloads[0], reduction, inputs);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "collectives/agreement.h"
+#include "collectives/nodes.h"
 
 namespace adasum {
 
@@ -9,8 +10,12 @@ enum class Algorithm : uint8_t { Tree, Ring, Hierarchical };
 // Picks and runs the schedule for each call of one group. The choice depends on the call alone.
 class Schedule {
  public:
-  // `nodeOfRank` has an entry for every rank; only Hierarchical looks at the values.
+  // `nodeOfRank` has an entry for every rank. Of Adasum's algorithms, only Hierarchical heeds it.
   Schedule(Algorithm algorithm, int rank, const std::vector<int>& nodeOfRank);
+
+  const Nodes& nodes() const { return nodes_; }
+  // Whether agree() is agreeDirectly().
+  bool agreesDirectly() const { return algorithm_ != Algorithm::Ring && size_ <= kMaxInputs; }
 
   // `context` is in host memory.
   void agree(Context& context, const Signature& signature) const;
@@ -28,10 +33,11 @@ class Schedule {
                    Op op) const;
   const Plan& planFor(const Payload& payload, const Reduction& reduction) const;
   bool inOneStage(const Payload& payload, const Reduction& reduction) const;
-  bool goesWhole(const Payload& payload, const Reduction& reduction) const;
+  bool goesWhole(const Context& context, const Payload& payload, const Reduction& reduction) const;
 
   Algorithm algorithm_;
   int size_;
+  Nodes nodes_;
   Plan elementwise_;
   Plan adasum_;
   Plan adasumInPairs_;

@@ -9,7 +9,12 @@
 //
 // Only Adasum has a first pass. The second runs backwards, because the last pieces are then still
 // in their slots and need not be offered again.
+//
+// A rank whose payload lies in the shared heap *lends* it instead. It offers nothing, and the
+// others read its inputs and its results where they lie.
 #include "collectives/shared_stage.h"
+
+#include <utility>
 
 #include "collectives/combine.h"
 #include "collectives/pieces.h"
@@ -25,9 +30,11 @@ class SharedStage {
         stage_(stage),
         payload_(payload),
         buffers_(*context.transport.sharedBuffers()),
-        pieces_(buffers_, stage, payload),
         ranks_(ranksOf(stage.owners)),
-        inputs_(static_cast<int>(stage.inputs.size())) {}
+        pieces_(buffers_, stage, payload, buffers_.threads(ranks_)),
+        inputs_(static_cast<int>(stage.inputs.size())),
+        lends_(buffers_.lend(ranks_, payload.find({0, payload.size()}),
+                             payload.bytes(payload.size()))) {}
 
   // Returns the weighted sum that `combination` comes to.
   Combination firstPass(const Combination& combination, const NormSums& sums) {
@@ -35,8 +42,10 @@ class SharedStage {
     const GramTable table = reserveTable(context_, std::ssize(payload_.layers()), inputs_, parts);
     std::fill_n(table.records, table.segments * gramSize(inputs_), 0);
     for (int64_t piece = 0; piece < pieces_.count(); ++piece) {
-      offer(piece);
-      barrier();
+      if (!allLend()) {
+        offer(piece);
+        barrier();
+      }
       multiply(piece, table);
     }
     return solve(context_, table, combination, sums, parts);
@@ -53,6 +62,11 @@ class SharedStage {
     }
     barrier();
     collect(0);
+    for (int from = 0; from < inputs_; ++from) {
+      if (lent_[from] != nullptr) {
+        buffers_.checkStillLent(rankOf(from));
+      }
+    }
     barrier();  // nobody may fill a buffer again while another reads it
   }
 
@@ -60,9 +74,33 @@ class SharedStage {
   // Otherwise they stay with their owners.
   bool sharesResults() const { return stage_.last && stage_.spreads; }
 
-  void barrier() { buffers_.barrier(ranks_); }
+  int rankOf(int input) const { return stage_.inputs[input].holders[0].rank; }
+
+  void barrier() {
+    buffers_.barrier(ranks_);
+    if (!std::exchange(met_, true)) {
+      for (int from = 0; from < inputs_; ++from) {
+        lent_[from] = from == stage_.own
+                          ? nullptr
+                          : buffers_.lentBy(rankOf(from), payload_.bytes(payload_.size()));
+      }
+    }
+  }
+
+  // False before the first barrier.
+  bool allLend() const {
+    return lends_ && std::count(lent_.begin(), lent_.begin() + inputs_, nullptr) == 1;
+  }
+
+  // Where that rank has `range`, if it lends, or else `inBuffers`.
+  const std::byte* find(int from, Range range, const std::byte* inBuffers) const {
+    return lent_[from] != nullptr ? lent_[from] + payload_.bytes(range.begin) : inBuffers;
+  }
 
   void offer(int64_t piece) {
+    if (lends_) {
+      return;
+    }
     copyForOthers([&](int owner) {
       payload_.gather(pieces_.range(owner, piece), pieces_.input(stage_.own, owner, piece),
                       copies_);
@@ -82,7 +120,7 @@ class SharedStage {
     if (combination.segmentWeights != nullptr) {
       combination.segmentWeights += layers.begin * inputs_;
     }
-    if (sharesResults()) {
+    if (sharesResults() && !lends_) {
       combination.duplicate = pieces_.result(stage_.own, piece);
     }
     context_.device.combine(operands, combination);
@@ -91,7 +129,8 @@ class SharedStage {
   void collect(int64_t piece) {
     if (sharesResults()) {
       copyForOthers([&](int owner) {
-        payload_.scatter(pieces_.range(owner, piece), pieces_.result(owner, piece), copies_);
+        const Range range = pieces_.range(owner, piece);
+        payload_.scatter(range, find(owner, range, pieces_.result(owner, piece)), copies_);
       });
     }
   }
@@ -103,7 +142,8 @@ class SharedStage {
     segments_ = payload_.segments(range, layers);
     Operands operands{payload_.dtype(), inputs_, stage_.own, {}, segments_};
     for (int from = 0; from < inputs_; ++from) {
-      operands.others[from] = from == stage_.own ? nullptr : pieces_.input(from, stage_.own, piece);
+      operands.others[from] =
+          from == stage_.own ? nullptr : find(from, range, pieces_.input(from, stage_.own, piece));
     }
     return {layers, operands};
   }
@@ -121,9 +161,12 @@ class SharedStage {
   const Stage& stage_;
   const Payload& payload_;
   SharedBuffers& buffers_;
-  Pieces pieces_;
   std::vector<int> ranks_;
+  Pieces pieces_;
   int inputs_;
+  bool lends_;
+  bool met_ = false;
+  std::array<const std::byte*, kMaxInputs> lent_{};  // by the others
   std::vector<Copy> copies_;
   std::vector<Segment> segments_;
 };

@@ -10,6 +10,12 @@ namespace adasum {
 
 inline constexpr int64_t kCpuTileBytes = 128 << 10;
 
+// With many inputs less of each fits the shared buffers, and must still be work for several
+// threads.
+inline int64_t cpuTileBytes(int inputs) {
+  return inputs <= 2 ? kCpuTileBytes : kCpuTileBytes / 4;
+}
+
 struct TiledSegment {
   Segment segment;
   int64_t firstTile;

@@ -13,7 +13,7 @@
 
 namespace adasum {
 
-enum class DType : uint8_t { F16, BF16, F32, F64, I8, U8, I16, I32, I64, Bool };
+enum class DType : uint8_t { F16, BF16, F32, F64, I8, U8, I16, U16, I32, U32, I64, U64, Bool };
 
 enum class Op : uint8_t { Adasum, Sum, Average, Min, Max, Product, BitAnd, BitOr, BitXor };
 
@@ -50,10 +50,16 @@ inline __attribute__((always_inline)) auto visitIntegral(DType dtype, const Visi
       return visit(int8_t{});
     case DType::I16:
       return visit(int16_t{});
+    case DType::U16:
+      return visit(uint16_t{});
     case DType::I32:
       return visit(int32_t{});
+    case DType::U32:
+      return visit(uint32_t{});
     case DType::I64:
       return visit(int64_t{});
+    case DType::U64:
+      return visit(uint64_t{});
     default:
       return visit(uint8_t{});
   }

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <span>
 
 #include "common/failure.h"
@@ -29,7 +30,21 @@ class SharedBuffers {
   virtual std::byte* bufferOf(int rank) = 0;
   // Waits until all of `ranks` have called it. Then each sees what the others wrote before.
   virtual void barrier(std::span<const int> ranks) = 0;
+  // The fewest that any of `ranks` has taken for this call.
+  virtual int threads(std::span<const int> ranks) const = 0;
+  // The longest message that Transport::exchangeInPlace need not copy out.
+  virtual int64_t inPlaceBytes() const = 0;
+
+  // A rank may *lend* the others its own memory instead, if they can read it where it lies. `data`
+  // may be null. Returns whether it is lent, which they learn after the next barrier.
+  virtual bool lend(std::span<const int> ranks, const std::byte* data, int64_t bytes) = 0;
+  // Null if that rank has lent nothing.
+  virtual const std::byte* lentBy(int rank, int64_t bytes) = 0;
+  // Throws if that rank has given up meanwhile, and so may have changed what was read.
+  virtual void checkStillLent(int rank) const = 0;
 };
+
+class Mailbox;
 
 struct WaitLimits {
   std::chrono::milliseconds timeout = std::chrono::minutes(30);
@@ -48,7 +63,10 @@ class Transport {
  public:
   struct Traits {
     bool interruptible = false;        // honours WaitLimits::interrupt
-    bool takesDeviceMemory = false;    // although it blocks the host
+    bool allInSharedMemory = false;    // known once it has been used
+    bool overSockets = false;          // some of it, so each round of messages is slow
+    bool lendsMemory = false;          // peers read tensors from the shared heap in place
+    bool takesDeviceMemory = false;    // although it blocks the host; also from a rank to itself
     bool releasesOnFailure = true;     // or else a failed exchange may use its buffers for ever
     bool messagesHaveFutures = false;  // the sends and receives of the library behind it
   };
@@ -65,8 +83,28 @@ class Transport {
   // 256 KiB may be longer than the message that it gets. Throws if a peer is lost or time runs out.
   virtual void exchange(Messages sends, Messages receives) = 0;
 
+  // Does other work meanwhile, a little in each call of `chore`, until that returns false.
+  virtual void exchangeBeside(Messages sends, Messages receives,
+                              const std::function<bool()>& chore) {
+    while (chore()) {
+    }
+    exchange(sends, receives);
+  }
+
+  // With at most one message to and from each peer. Shows `use` the receives, whose data may lie
+  // elsewhere than was asked, and only for that long. It must not change what is being sent.
+  virtual void exchangeInPlace(Messages sends, Messages receives,
+                               const std::function<void(Messages)>& use) {
+    exchange(sends, receives);
+    use(receives);
+  }
+
   virtual Traits traits() const { return {}; }
   virtual SharedBuffers* sharedBuffers() { return nullptr; }
+  // For the user's sends and receives, if the whole group shares memory. Any thread may call it.
+  virtual std::shared_ptr<Mailbox> mailbox(std::chrono::milliseconds /*timeout*/) { return {}; }
+  // Before a call: returns how many of its threads this rank may use, which is all or one.
+  virtual int takeThreads(int threads) { return threads; }
 
   // These two may be called from any thread.
   // Makes every exchange fail from now on, and the peers' too if it can.
@@ -94,6 +132,12 @@ class BackgroundTransport : public Transport {
                              const std::function<void()>& meanwhile) = 0;
   void exchange(Messages sends, Messages receives) final {
     exchangeWhile(sends, receives, [] {});
+  }
+  void exchangeBeside(Messages sends, Messages receives, const std::function<bool()>& chore) final {
+    exchangeWhile(sends, receives, [&] {
+      while (chore()) {
+      }
+    });
   }
 };
 

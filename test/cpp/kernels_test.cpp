@@ -103,7 +103,7 @@ TEST_CASE("the passes match the definition for ragged layers, wherever the input
 
 TEST_CASE("bits depend on neither the instruction set nor the threads") {
   const DType dtype = GENERATE(from_range(kFloating));
-  const int count = GENERATE(2, 5);
+  const int count = GENERATE(2, 5, 8);
   const std::vector<int64_t> lengths{200003, 7, 70000};
   const auto inputs = gradients(dtype, count, 270010);
   CpuDevice threaded([](int64_t tiles, const std::function<void(Range)>& body) {
@@ -278,6 +278,9 @@ TEST_CASE("integers are exact, and booleans stay 0 or 1", "[kernels]") {
   CHECK(run(DType::I16, {Op::Product, {1, 1}}, int16_t{-3}, int16_t{9}) == -27);
   CHECK(run(DType::I8, {.weights = {1, 1}}, int8_t{127}, int8_t{1}) == -128);
   CHECK(run(DType::U8, {Op::BitXor, {1, 1}}, uint8_t{6}, uint8_t{3}) == 5);
+  CHECK(run(DType::U16, {Op::Max, {1, 1}}, uint16_t{40000}, uint16_t{1}) == 40000);
+  CHECK(run(DType::U32, {Op::Min, {1, 1}}, ~0U, 1U) == 1);
+  CHECK(run(DType::U64, {Op::Max, {1, 1}}, ~uint64_t{0}, uint64_t{1}) == ~uint64_t{0});
   CHECK(run(DType::Bool, {.weights = {1, 1}}, uint8_t{1}, uint8_t{1}) == 1);
 }
 

@@ -1,3 +1,5 @@
+#include <sched.h>
+
 #include "support/host.h"
 #include "support/job.h"
 
@@ -32,12 +34,13 @@ void expectBitsOfMessages(Job& job, int sharers, int64_t bytesPerRank, Algorithm
 
 TEST_CASE("shared memory of any size gives the bits that messages give") {
   const auto [ranks, sharers] = GENERATE(table<int, int>({{2, 2}, {3, 3}, {8, 8}, {9, 9}, {5, 3}}));
-  const int64_t bytesPerRank = GENERATE(500, 9000, 1 << 20, 5 << 20);
+  const int64_t bytesPerRank = GENERATE(9000, 70000, 1 << 20, 6 << 20);
   const auto [algorithm, op] = GENERATE(table<Algorithm, Op>({{Algorithm::Tree, Op::Adasum},
                                                               {Algorithm::Tree, Op::Average},
                                                               {Algorithm::Ring, Op::Adasum}}));
   CAPTURE(ranks, sharers, bytesPerRank, algorithm, op);
-  // The smallest pipes hold one cache line. The payload is still too large to be attached.
+  // The smallest segment has no room, and the next a few cache lines in a slot. The payload is
+  // still too large to be attached.
   const int64_t length = 120000 / (bytesPerRank < 1 << 20 ? ranks - 1 : 1);
   Job job(ranks, DType::F32, {5, 0, length + 1, 1, 0, 64, length / 4, 0});
   expectBitsOfMessages(job, sharers, bytesPerRank, algorithm, op);
@@ -48,9 +51,9 @@ TEST_CASE("so it does where the pieces go round the slots several times") {
   const Op op = GENERATE(Op::Adasum, Op::Max);
   CAPTURE(ranks, op);
   Job job(ranks, DType::F64, {7, 500001, 0, 900});
-  expectBitsOfMessages(job, ranks, (ranks - 1) * (500 << 10), Algorithm::Tree, op);
+  expectBitsOfMessages(job, ranks, (ranks - 1) * (600 << 10), Algorithm::Tree, op);
   Job narrow(ranks, DType::F32, {7, 700001, 0, 900});
-  expectBitsOfMessages(narrow, ranks, (ranks - 1) * (500 << 10), Algorithm::Tree, op);
+  expectBitsOfMessages(narrow, ranks, (ranks - 1) * (600 << 10), Algorithm::Tree, op);
 }
 
 TEST_CASE("so it does where only some stages lie inside the host") {
@@ -63,6 +66,100 @@ TEST_CASE("so it does where only some stages lie inside the host") {
                         [&, rank = 0]() mutable { return std::max(0, ++rank - sharers); });
   CAPTURE(ranks, sharers, algorithm, job.dtype);
   expectBitsOfMessages(job, sharers, 4 << 20, algorithm, Op::Adasum);
+}
+
+TEST_CASE("so it does whichever ranks lend their payloads, and with pieces for several threads") {
+  std::mt19937 random(GENERATE(range(0, 12)));
+  const int ranks = 2 + static_cast<int>(random() % 8);
+  const unsigned lenders = random() % 3 == 0 ? ~0U : random();
+  const Op op = random() % 3 == 0 ? Op::Sum : Op::Adasum;
+  const int threads = random() % 2 == 0 ? 1 : 4;
+  CAPTURE(ranks, lenders, op, threads);
+  Job job(ranks, DType::F32, {7, 900001 / ranks, 0, 900});
+  const auto inputs = job.data;
+  job.run(Algorithm::Tree, {op});
+
+  const Host host(ranks, SharedSegment::kBytesPerRank);
+  std::vector<std::vector<std::byte>> results(ranks);
+  ThreadNetwork(ranks).run([&](Transport& inner) {
+    const int rank = inner.rank();
+    const auto segment = host.segment(rank);
+    const auto transport = host.join(inner);
+    Schedule schedule(Algorithm::Tree, rank, job.nodes);
+    CpuDevice device([](int64_t tiles, const std::function<void(Range)>& body) {
+      const std::jthread late(body, Range{0, tiles / 2});
+      body({tiles / 2, tiles});
+    });
+    Context context(*transport, device);
+    const Memory memory(int64_t{4} * (907 + 900001 / ranks), (lenders >> rank & 1) != 0);
+    Payload payload(DType::F32);
+    for (const Array& layer : inputs[rank]) {
+      std::byte* at = memory.bytes().data() + payload.bytes(payload.size());
+      std::ranges::copy(layer.bits(), at);
+      payload.addLayer(at, layer.size());
+    }
+    segment->cores().report().threads = threads;  // as if it had the cores
+    schedule.agreeAndReduce(context, {}, {&payload, 1}, {op});
+    results[rank].assign(memory.bytes().begin(), memory.bytes().end());
+    schedule.agree(context, {});
+  });
+  std::vector<std::byte> expected;
+  for (const Array& layer : job.data[0]) {
+    std::ranges::copy(layer.bits(), std::back_inserter(expected));
+  }
+  REQUIRE((results == std::vector(ranks, expected)));
+}
+
+TEST_CASE("what a rank has lent counts for nothing once it has given up") {
+  const bool inHeap = GENERATE(false, true);
+  const Host host(2, SharedSegment::kBytesPerRank);
+  std::promise<void> gaveUp;
+  std::promise<void> checked;
+  std::string error;
+  ThreadNetwork(2).run([&](Transport& inner) {
+    const auto transport = host.join(inner);
+    const Memory memory(100 << 10, inHeap);
+    const std::array message{Message{1 - inner.rank(), memory.bytes().data(), 100 << 10}};
+    try {
+      if (inner.rank() == 1) {
+        transport->setWaitLimits({std::chrono::milliseconds(20)});
+        transport->exchangeBeside(message, {}, [] { return false; });
+      } else {
+        gaveUp.get_future().wait();
+        transport->exchange({}, message);
+      }
+    } catch (const Error& failure) {
+      error = failure.what();
+    }
+    (inner.rank() == 1 ? gaveUp : checked).set_value();
+    if (inner.rank() == 1) {
+      checked.get_future().wait();
+    }
+  });
+  CHECK(error == "rank 1 has died or disconnected");
+}
+
+TEST_CASE("ranks spin and take threads only as far as their cores and their quota go") {
+  cpu_set_t usual;
+  sched_getaffinity(0, sizeof(usual), &usual);
+  const int cores = CPU_COUNT(&usual);
+  const auto polls = [](Cores& of) {
+    int count = 0;
+    of.spinUntil([&] { return ++count < 0; }, [](int) { return false; }, /*background=*/false);
+    return count;
+  };
+  CHECK(polls(Host(1, 0).segment(0)->cores()) > 0);
+  CHECK(polls(Host(cores + 1, 0).segment(0)->cores()) == 0);
+  CHECK(polls(Host(2, 0).segment(0, 1.5)->cores()) == 0);
+  CHECK(Host(1, 0).segment(0)->cores().takeThreads(cores) == cores);
+  CHECK(Host(2, 0).segment(0)->cores().takeThreads(cores) == 1);
+
+  cpu_set_t one{};
+  CPU_SET(sched_getcpu(), &one);
+  sched_setaffinity(0, sizeof(one), &one);
+  const int onOneCore = polls(Host(2, 0).segment(0)->cores());
+  sched_setaffinity(0, sizeof(usual), &usual);
+  CHECK(onOneCore == 0);
 }
 
 TEST_CASE("a wait in shared memory ends when the peer leaves or time is up") {

@@ -7,11 +7,7 @@ from torch.distributed import ReduceOp
 
 from torch_adasum import ADASUM
 
-# These calls go to Gloo with shared memory and without.
-pytestmark = [
-    pytest.mark.transports("shared", "mpi"),
-    pytest.mark.filterwarnings("ignore::FutureWarning"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
 
 def value(rank, part=0):

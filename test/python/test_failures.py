@@ -137,7 +137,7 @@ def test_a_receive_from_anyone_does_not_hold_up_destroy():
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.transports("shared")
+@pytest.mark.transports("shared", "gloo")
 def test_a_message_that_has_arrived_does_not_fail_with_its_group(rank):
     tensor = torch.full((1,), float(rank))
     if rank == 0:

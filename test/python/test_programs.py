@@ -9,7 +9,7 @@ import torch
 
 import torch_adasum
 from launch import python, script, torchrun
-from torch_adasum.bench import _arguments, _check, _layers
+from torch_adasum.bench import _arguments, _check, _layers, _standard
 
 
 def test_torchrun_finds_the_backend_without_an_import_and_can_make_it_again(tmp_path):
@@ -88,6 +88,15 @@ def test_the_benchmark_checks_and_reports_every_case(tmp_path):
     ]
 
 
+def test_the_benchmark_covers_each_collective(tmp_path):
+    words = "-c ALL -b 300K -n 1 -w 0 --shared --json rows.json"
+    torchrun(tmp_path, 3, "-m", "torch_adasum.bench", *words.split())
+    rows = json.loads((tmp_path / "rows.json").read_text())
+    assert [(row["collective"], row["algorithm"], row["wrong"]) for row in rows[2:]] == [
+        (name, backend, 0) for name in _standard.COLLECTIVES for backend in ("gloo", "adasum")
+    ]
+
+
 def test_the_benchmark_would_notice_a_wrong_result():
     inputs = [_check.inputs_of(rank, 1000, torch.float32) for rank in range(2)]
     assert _check.count_wrong(sum(inputs) / 2, _check.expected("tree", inputs, []), 2) == 1000
@@ -101,7 +110,9 @@ def test_benchmark_sizes_as_people_type_them(text, size):
     assert _arguments.parse(["-b", text]).sizes == [size]
 
 
-@pytest.mark.parametrize("words", ["-b 1,5M", "-b 2M -e 1M", "-f 1", "--layers 0", "-b 0"])
+@pytest.mark.parametrize(
+    "words", ["-b 1,5M", "-b 2M -e 1M", "-f 1", "--layers 0", "-b 0", "-c sum"]
+)
 def test_bad_benchmark_arguments_are_refused(words, capsys):
     with pytest.raises(SystemExit):
         _arguments.parse(words.split())

@@ -31,7 +31,6 @@ def kibibytes(field):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.transports("shared", "mpi")
 def test_20_000_outstanding_messages_take_a_fixed_number_of_threads(rank):
     before = len(threads())
     values = torch.arange(20_000.0) * rank
@@ -48,7 +47,6 @@ def test_20_000_outstanding_messages_take_a_fixed_number_of_threads(rank):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.transports("shared", "mpi")
 @pytest.mark.parametrize("by", ["wait", "future", "polling"])
 def test_outstanding_messages_complete_in_any_order(rank, by):
     tags = list(range(40))
@@ -68,7 +66,6 @@ def test_outstanding_messages_complete_in_any_order(rank, by):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.transports("shared", "mpi")
 def test_many_threads_may_each_wait_for_a_message(rank):
     values = torch.zeros(12)
     if rank == 0:

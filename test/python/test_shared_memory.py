@@ -1,3 +1,4 @@
+import math
 import os
 import resource
 from pathlib import Path
@@ -8,6 +9,8 @@ import torch.distributed as dist
 
 from reference import FLOATING, assert_adasum, bits, everyones, gradients
 from torch_adasum import ADASUM, Options, grouped_all_reduce
+from torch_adasum._group.cgroup import cpu_quota
+from torch_adasum.bench import _adasum, _standard
 
 pytestmark = pytest.mark.transports("gloo")
 
@@ -53,7 +56,7 @@ def test_less_memory_means_a_smaller_segment_or_none_and_the_same_bits(rank, siz
         dist.barrier(group)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    most = limit or size * (6 << 20)
+    most = limit or size * (7 << 20)
     assert most / 2 < segments()[0] <= most
     assert_same_bits_as_over_sockets(group, rank, size)
 
@@ -88,9 +91,36 @@ def test_the_segment_is_private_nameless_and_carries_the_payload(rank):
     assert (file.stat().st_mode & 0o777, file.stat().st_nlink) == (0o600, 0)
     assert set(os.listdir("/dev/shm")) <= before
 
-    for each, through_sockets in [(None, True), (group, False)]:
-        begin = bytes_written()
-        dist.all_reduce(torch.ones(1_000_000), ADASUM, each)
-        assert (bytes_written() - begin > 100_000) == through_sockets
+    empty = torch.empty
+    for name in ["adasum", *(each for each in _standard.COLLECTIVES if each != "barrier")]:
+        case = (
+            _adasum.case(10**6, empty) if name == "adasum" else _standard.case(name, 10**6, empty)
+        )
+        for each, through_sockets in [(None, True), (group, False)]:
+            begin = bytes_written()
+            case.call(each)
+            assert (sum(everyones(bytes_written() - begin)) > 100_000) == through_sockets, name
     dist.destroy_process_group(group)
     assert segments() == []
+
+
+@pytest.mark.parametrize(
+    ("cgroups", "files", "cores"),
+    [
+        ("0::/", {"cpu.max": "150000 100000"}, 1.5),
+        ("0::/job/task", {"job/cpu.max": "200000 100000", "job/task/cpu.max": "max 100000"}, 2),
+        (
+            "3:cpuset:/\n2:cpu,cpuacct:/outside/the/container",
+            {"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"},
+            0.5,
+        ),
+        ("1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, math.inf),
+        ("0::/", {}, math.inf),
+    ],
+)
+def test_the_quota_is_the_tightest_of_the_cgroups_above(tmp_path, cgroups, files, cores):
+    tree = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in {"proc/self/cgroup": cgroups, **tree}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert cpu_quota(tmp_path) == cores

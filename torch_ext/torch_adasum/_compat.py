@@ -23,6 +23,10 @@ foreach_div_ = torch._foreach_div_
 # Unlike torch.compiler.disable, it does not import the compiler.
 disable_compiler = torch._disable_dynamo
 
+# Torch 2.14 renamed these, and warns of the old names.
+all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
 BackendOptions = torch._C._distributed_c10d.Backend.Options
 default_group = distributed_c10d._get_default_group
 is_not_member = distributed_c10d._rank_not_in_group
@@ -218,6 +222,15 @@ def fsdp_groups(parameter_group: Any) -> tuple[Any, Any, Any]:
     info = parameter_group.mesh_info
     across_shards = getattr(info, "shard_process_group", None)
     return info.mesh, across_shards, getattr(info, "replicate_process_group", None)
+
+
+def allocate_fsdp_buffers(parameter_group: Any, allocate: Callable[..., torch.Tensor]) -> None:
+    """Unless the user has chosen where they come from."""
+    from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllocMixin
+
+    for collective in (parameter_group._all_gather_comm, parameter_group._reduce_scatter_comm):
+        if isinstance(collective, DefaultAllocMixin):
+            vars(collective)["allocate"] = allocate
 
 
 @functools.cache

@@ -2,6 +2,8 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include "backend/tensors/allocator.h"
+
 namespace adasum {
 namespace {
 
@@ -104,6 +106,17 @@ int64_t Backend::scratchBytes() {
 bool Backend::supportsCoalescing() const {
   const auto group = current().group;
   return group && group->devices().usesNccl();
+}
+
+bool Backend::lendsMemory() const {
+  const auto group = current().group;
+  return group && group->lendsMemory();
+}
+
+at::Tensor Backend::allocateTensor(long size, at::TensorOptions options) {
+  return options.device().is_cpu() && lendsMemory()
+             ? emptyInSharedHeap(size, c10::typeMetaToScalarType(options.dtype()))
+             : at::empty({size}, options);
 }
 
 c10d::ErrorType Backend::getError() {

@@ -30,6 +30,12 @@ class Backend final : public c10d::Backend {
                    const c10::intrusive_ptr<Options>& options) override;
   void eagerConnectSingleDevice(at::Device device) override;
 
+  // Torch names no device type here, only the index, which a CPU lacks.
+  bool supportsTensorAlloc(c10::DeviceIndex index) override { return index < 0; }
+  at::Tensor allocateTensor(long size, at::TensorOptions options) override;
+  // Whether the host's other ranks read tensors in the shared heap in place.
+  bool lendsMemory() const;
+
   const std::string getBackendName() const override { return "adasum"; }
   c10::intrusive_ptr<Options> getBackendOptions() override;
   void setTimeout(std::chrono::milliseconds timeout) override;
@@ -65,10 +71,11 @@ class Backend final : public c10d::Backend {
   template <class Make>
   WorkPtr batched(const Make& make);
   // `makeOn` owns its arguments, since a batch may hold it.
-  WorkPtr route(const Call& call, Tensors inputs, Tensors outputs,
-                std::function<WorkPtr(c10d::Backend&)> makeOn);
-  WorkPtr routeMessage(const Call& call, const Tensors& tensors, int tag,
-                       std::function<WorkPtr(c10d::Backend&)> makeOn);
+  template <class MakeOn>
+  WorkPtr route(Call call, c10::ArrayRef<at::Tensor> inputs, c10::ArrayRef<at::Tensor> outputs,
+                MakeOn makeOn);
+  template <class MakeOn>
+  WorkPtr routeMessage(const Call& call, const Tensors& tensors, int tag, MakeOn makeOn);
 
   uint64_t id_;
   mutable std::mutex mutex_;

@@ -1,4 +1,6 @@
 // Which part of the backend serves each call.
+#include <c10/util/ScopeExit.h>
+
 #include "backend/c10d/backend.h"
 #include "backend/grouped/all_reduce.h"
 #include "backend/standard/barrier.h"
@@ -24,7 +26,17 @@ bool hasNccl(Group& group, c10::Device device) {
 
 template <class Options>
 Call rooted(OpType type, const char* name, const Options& options) {
-  return {.type = type, .name = name, .root = static_cast<int>(options.rootRank)};
+  const int64_t root = std::clamp<int64_t>(options.rootRank, INT_MIN, INT_MAX);
+  return {.type = type, .name = name, .root = static_cast<int>(root)};
+}
+
+void checkRanksOf(const Call& call, int size) {
+  using enum OpType;
+  const bool isRooted =
+      call.type == BROADCAST || call.type == REDUCE || call.type == GATHER || call.type == SCATTER;
+  const int named = isRooted ? call.root : call.type == SEND || call.type == RECV ? call.peer : 0;
+  TORCH_CHECK_VALUE(named >= 0 && named < size, "adasum: ", call.name, " names rank ", named,
+                    ", but the group has the ranks 0 to ", size - 1);
 }
 
 void refuseAdasum(const c10d::ReduceOp& op, const char* call) {
@@ -69,20 +81,33 @@ void Backend::countRefusal() {
   }
 }
 
-WorkPtr Backend::route(const Call& call, Tensors inputs, Tensors outputs,
-                       std::function<WorkPtr(c10d::Backend&)> makeOn) {
-  StandardCall standard{call, std::move(inputs), std::move(outputs), std::move(makeOn)};
+template <class MakeOn>
+WorkPtr Backend::route(Call call, c10::ArrayRef<at::Tensor> inputs,
+                       c10::ArrayRef<at::Tensor> outputs, MakeOn makeOn) {
   return batched([&](const std::shared_ptr<Group>& group, Batch* batch) {
-    const Tensors& tensors = standard.inputs.empty() ? standard.outputs : standard.inputs;
-    TORCH_CHECK_VALUE(!tensors.empty(), "adasum: ", standard.call.name, " got no tensors");
-    checkHaveMemory(standard.inputs);
-    checkHaveMemory(standard.outputs);
-    standard.call.device = tensors[0].device();
+    auto countRefusal = c10::make_scope_exit([&] {
+      if (call.collective()) {
+        group->engine().countSkipped();
+      }
+    });
+    const c10::ArrayRef<at::Tensor> tensors = inputs.empty() ? outputs : inputs;
+    TORCH_CHECK_VALUE(!tensors.empty(), "adasum: ", call.name, " got no tensors");
+    call.device = tensors[0].device();
     // NCCL has neither sparse tensors nor that call.
-    if (!hasNccl(*group, standard.call.device) || tensors[0].is_sparse() ||
-        standard.call.type == OpType::ALLGATHER_COALESCED) {
-      return standard.makeOn(group->hostCalls());
+    const bool onHost = !hasNccl(*group, call.device) || tensors[0].is_sparse() ||
+                        call.type == OpType::ALLGATHER_COALESCED;
+    if (!onHost) {
+      countRefusal.release();  // ranks do not compare these calls
     }
+    checkHaveMemory(inputs);
+    checkHaveMemory(outputs);
+    checkRanksOf(call, size_);
+    if (onHost) {
+      WorkPtr work = makeOn(group->hostCalls());
+      countRefusal.release();
+      return work;
+    }
+    StandardCall standard{call, inputs.vec(), outputs.vec(), std::move(makeOn)};
     if (batch == nullptr) {
       return submitToNccl(group->engine(), group->devices(), std::move(standard));
     }
@@ -91,9 +116,11 @@ WorkPtr Backend::route(const Call& call, Tensors inputs, Tensors outputs,
   });
 }
 
-WorkPtr Backend::routeMessage(const Call& call, const Tensors& tensors, int tag,
-                              std::function<WorkPtr(c10d::Backend&)> makeOn) {
-  return route(call, tensors, tensors, [tag, makeOn = std::move(makeOn)](c10d::Backend& to) {
+template <class MakeOn>
+WorkPtr Backend::routeMessage(const Call& call, const Tensors& tensors, int tag, MakeOn makeOn) {
+  const bool onCpu = !tensors.empty() && tensors[0].is_cpu();
+  return route(call, tensors, tensors, [=, makeOn = std::move(makeOn)](c10d::Backend& to) mutable {
+    TORCH_CHECK_VALUE(tag >= 0 || !onCpu, "adasum: a tag must not be negative");
     TORCH_CHECK_VALUE(tag < kReservedTag || tag > kReservedTag + kReservedTags,
                       "adasum: the tags from ", kReservedTag, " to ", kReservedTag + kReservedTags,
                       " are reserved");
@@ -135,9 +162,12 @@ WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
     if (batch != nullptr) {
       batch->submitHeld();  // it may have to copy after NCCL's launch
     }
+    auto countRefusal = c10::make_scope_exit([&] { group->engine().countSkipped(); });
     checkHaveMemory(tensors);
     group->devices().ncclFor(tensors[0].device(), group->state()->timeout());
-    return coalesceOnNccl(group->engine(), group->devices(), tensors, options);
+    WorkPtr work = coalesceOnNccl(group->engine(), group->devices(), tensors, options);
+    countRefusal.release();
+    return work;
   });
 }
 
@@ -163,7 +193,7 @@ WorkPtr Backend::allgather(TensorLists& outputs, Tensors& inputs,
 WorkPtr Backend::_allgather_base(at::Tensor& output, at::Tensor& input,
                                  const c10d::AllgatherOptions& options) {
   return route(
-      {OpType::_ALLGATHER_BASE, "all_gather"}, {input}, {output},
+      {OpType::_ALLGATHER_BASE, "all_gather"}, input, output,
       [=](c10d::Backend& to) mutable { return to._allgather_base(output, input, options); });
 }
 
@@ -190,7 +220,7 @@ WorkPtr Backend::gather(TensorLists& outputs, Tensors& inputs, const c10d::Gathe
 WorkPtr Backend::gather_into_tensor(at::Tensor& output, at::Tensor& input,
                                     const c10d::GatherOptions& options) {
   return route(
-      rooted(OpType::GATHER, "gather", options), {input},
+      rooted(OpType::GATHER, "gather", options), input,
       rank_ == options.rootRank ? Tensors{output} : Tensors{},
       [=](c10d::Backend& to) mutable { return to.gather_into_tensor(output, input, options); });
 }
@@ -213,7 +243,7 @@ WorkPtr Backend::reduce_scatter(Tensors& outputs, TensorLists& inputs,
 
 WorkPtr Backend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
                                       const c10d::ReduceScatterOptions& options) {
-  return route({OpType::_REDUCE_SCATTER_BASE, "reduce_scatter"}, {input}, {output},
+  return route({OpType::_REDUCE_SCATTER_BASE, "reduce_scatter"}, input, output,
                [=](c10d::Backend& to) mutable {
                  refuseAdasum(options.reduceOp, "reduce_scatter");
                  return to._reduce_scatter_base(output, input, options);
@@ -233,7 +263,7 @@ WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input,
                                std::vector<int64_t>& outputSplits,
                                std::vector<int64_t>& inputSplits,
                                const c10d::AllToAllOptions& options) {
-  return route({OpType::ALLTOALL_BASE, "all_to_all"}, {input}, {output},
+  return route({OpType::ALLTOALL_BASE, "all_to_all"}, input, output,
                [=](c10d::Backend& to) mutable {
                  return to.alltoall_base(output, input, outputSplits, inputSplits, options);
                });

@@ -1,5 +1,6 @@
 #include "backend/engine/engine.h"
 
+#include <ATen/Parallel.h>
 #include <c10/util/ScopeExit.h>
 
 #include "backend/tensors/threads.h"
@@ -13,7 +14,8 @@ constexpr std::chrono::seconds kConnectingProbePeriod{1};
 Signature withOrder(Signature own, const Operation& operation, int64_t skipped) {
   const std::array<uint64_t, 4> words{operation.sequence(), static_cast<uint64_t>(skipped),
                                       static_cast<uint64_t>(operation.call().type), own.hash};
-  return {hashOf(std::as_bytes(std::span(words))), [words, describe = std::move(own.describe)] {
+  return {hashOf(std::as_bytes(std::span(words))),
+          [words, name = operation.call().name, describe = std::move(own.describe)] {
             std::vector<Fact> facts{
                 {"how many collectives they have called", std::to_string(words[0])},
                 {"the kind of call", c10d::opTypeToString(static_cast<c10d::OpType>(words[2]))},
@@ -21,8 +23,10 @@ Signature withOrder(Signature own, const Operation& operation, int64_t skipped) 
             if (describe) {
               std::ranges::move(describe(), std::back_inserter(facts));
             }
+            facts.push_back({"the call", name});
             return facts;
-          }};
+          },
+          own.balance};
 }
 
 }  // namespace
@@ -33,7 +37,9 @@ Engine::Engine(std::shared_ptr<GroupState> state, std::shared_ptr<Transport> tra
       transport_(std::move(transport)),
       schedule_(std::move(schedule)),
       findLost_(std::move(findLost)),
-      cpu_(onTorchThreads),
+      cpu_([this](int64_t count, const std::function<void(Range)>& body) {
+        usesThreads_ ? onTorchThreads(count, body) : body({0, count});
+      }),
       context_(*transport_, cpu_) {}
 
 WorkPtr Engine::submit(Task task) {
@@ -48,7 +54,7 @@ WorkPtr Engine::submit(Task task) {
   if (task.call.collective()) {
     waitForEarlierCallbacks(*operation);
   }
-  // Gloo and MPI match messages by tag, in any order and from any thread.
+  // Messages match by tag, in any order and from any thread.
   Visit visit(*state_, /*takeTurn=*/task.call.collective() || operation->usesStream());
   try {
     std::visit([&](auto& body) { start(visit, work, task, body); }, task.body);
@@ -164,9 +170,20 @@ Engine::Job Engine::open(const c10::intrusive_ptr<Work>& work, Task& task, HostB
   state_->open(work->operation(), Operation::State::Queued);
   // A barrier has no data that could be paired wrongly, and leaves the count to the next call.
   const int64_t skipped = task.call.type == c10d::OpType::BARRIER ? 0 : skipped_.exchange(0);
-  return {work->operation(), work->operation()->usesStream() ? nullptr : work,
-          withOrder(std::move(*task.signature), *work->operation(), skipped), task.timeout,
-          std::move(body)};
+  return {work->operation(),
+          work->operation()->usesStream() ? nullptr : work,
+          withOrder(std::move(*task.signature), *work->operation(), skipped),
+          task.timeout,
+          std::move(body),
+          at::get_num_threads()};
+}
+
+void Engine::takeThreads(int threads) {
+  // torch.set_num_threads() does not reach threads that already run.
+  if (at::get_num_threads() != threads) {
+    at::init_num_threads();
+  }
+  usesThreads_ = transport_->takeThreads(threads) > 1;
 }
 
 void Engine::run(const Job& job) {
@@ -178,6 +195,7 @@ void Engine::run(const Job& job) {
       throw Error({Failure::Kind::Disconnected});
     }
     stayOn(operation.call().device);
+    takeThreads(job.threads);
     transport_->setWaitLimits({job.timeout, interruptCall, /*background=*/!job.body.awaited});
     const std::function<void()> agreed = [&] { operation.moveTo(Operation::State::Running); };
     if (!job.body.comparesSignatures) {

@@ -46,6 +46,7 @@ class Engine {
     Signature signature;
     std::chrono::milliseconds timeout;
     HostBody body;
+    int threads;  // the caller's
   };
 
   void waitForEarlierCallbacks(const Operation& operation);
@@ -55,11 +56,13 @@ class Engine {
   Nccl::KeepWaiting whileNcclConnects(const Task& task);
   Job open(const c10::intrusive_ptr<Work>& work, Task& task, HostBody body);
   void run(const Job& job);
+  void takeThreads(int threads);
 
   std::shared_ptr<GroupState> state_;
   std::shared_ptr<Transport> transport_;
   Schedule schedule_;
   FindLost findLost_;
+  bool usesThreads_ = true;  // in the running call
   CpuDevice cpu_;
   Context context_;
   std::atomic<int64_t> skipped_ = 0;

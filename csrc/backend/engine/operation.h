@@ -29,7 +29,7 @@ class Operation {
     Queued,     // behind earlier calls on the progress thread
     Comparing,  // there, or on the caller's thread: waiting for the other ranks' signatures
     Running,    // all ranks have made the same call
-    InLibrary,  // with Gloo or MPI, which will say when it ends
+    InLibrary,  // with the mailbox, Gloo or MPI, which will say when it ends
     OnStream,   // the host's part is done, and the fence decides
     Succeeded,
     Failed,

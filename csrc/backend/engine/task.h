@@ -37,7 +37,8 @@ struct StreamBody {
   bool tracked = true;
 };
 
-// Hands the call to Gloo or MPI, which match calls by themselves and take no signature.
+// Hands the call to the mailbox, Gloo or MPI, which match calls by themselves and take no
+// signature.
 struct LibraryBody {
   // An exception refuses the call. Other threads' collectives wait while it runs.
   std::function<void()> post;

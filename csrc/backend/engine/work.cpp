@@ -38,7 +38,14 @@ void Work::publishOnStream(const std::shared_ptr<Nccl>& nccl, const WorkPtr& wor
   }
 }
 
+void Work::help(Clock::time_point deadline) const {
+  if (helper_ && !hasEnded(operation_->state())) {
+    helper_(*operation_, deadline);
+  }
+}
+
 bool Work::isCompleted() {
+  help(Clock::time_point::min());
   const bool ended = operation_->poll();
   if (ended) {
     noteEndSeen();
@@ -78,6 +85,7 @@ Tensors Work::result() {
 }
 
 bool Work::blockThreadUntil(Clock::time_point deadline) {
+  help(deadline);
   if (!hasEnded(operation_->state())) {
     const auto tell = [&](bool waiting) { waitListener_ ? waitListener_(waiting) : void(); };
     tell(true);

@@ -24,11 +24,13 @@ class Work final : public c10d::Work {
   const OperationPtr& operation() const { return operation_; }
   GroupState& group() const { return *group_; }
   void setSourceRank(int rank) { sourceRank_ = rank; }
-  // These three are set before the user has the Work. The listener is told when a thread starts and
-  // stops waiting.
+  // These four are set before the user has the Work. The listener is told when a thread starts and
+  // stops waiting. The helper may move the call along on that thread first, up to a deadline.
   void setQueueTimeout(std::chrono::milliseconds timeout) { queueTimeout_ = timeout; }
   void setFutureValue(c10::IValue value) { futureValue_ = std::move(value); }
   void setWaitListener(std::function<void(bool)> listener) { waitListener_ = std::move(listener); }
+  using Helper = std::function<void(const Operation&, Clock::time_point deadline)>;
+  void setHelper(Helper helper) { helper_ = std::move(helper); }
 
   // The engine calls one of these. The outputs are final, or the call has failed:
   void end(std::optional<Failure> failure = {});
@@ -40,6 +42,7 @@ class Work final : public c10d::Work {
   void blockThread();
   void blockThreadWhileQueued();
   bool blockThreadUntil(Clock::time_point deadline);
+  void help(Clock::time_point deadline) const;
   void noteEndSeen();
   void throwIfFailed() const;
 
@@ -57,6 +60,7 @@ class Work final : public c10d::Work {
   std::atomic<int> sourceRank_;
   std::chrono::milliseconds queueTimeout_ = kCentury;
   std::function<void(bool)> waitListener_;
+  Helper helper_;
   std::atomic<bool> endSeen_ = false;
   FuturePtr future_;  // under c10d's mutex_. On the host, it is made only when asked for.
 };

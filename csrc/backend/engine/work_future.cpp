@@ -9,6 +9,7 @@ FuturePtr makeFuture(c10::Device device, const c10::TypePtr& type) {
 }
 
 FuturePtr Work::getFuture() {
+  help(Clock::time_point::min());
   return operation_->usesStream() ? futureOnStream() : futureOnHost();
 }
 

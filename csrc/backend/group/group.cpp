@@ -20,9 +20,8 @@ Group::Group(Membership membership)
           state_, transport_, Schedule(membership.algorithm, rank(), membership.nodeOfRank),
           std::bind_front(&Departures::findLost, &departures_))),
       devices_(membership.accelerator, std::move(membership.makeNccl), transport_),
-      libraryCalls_(*engine_, transport_->traits().messagesHaveFutures),
-      hostCalls_(c10::make_intrusive<HostCalls>(libraryCalls_, library_,
-                                                transport_->traits().takesDeviceMemory)) {
+      messages_(*engine_, transport_, library_),
+      hostCalls_(c10::make_intrusive<HostCalls>(*engine_, messages_, *transport_)) {
   if (membership.watchdog) {
     watchdog_.emplace(*state_, rollCall_, departures_, rank(), membership.accelerator);
   }
@@ -38,7 +37,7 @@ void Group::setTimeout(std::chrono::milliseconds timeout) {
 
 void Group::disconnect() {
   transport_->disconnect();
-  libraryCalls_.cancelMessages();
+  messages_.cancel();
   if (const auto nccl = devices_.nccl()) {
     nccl->abort([&] { return std::ranges::any_of(state_->tracked(), &Operation::holdsUpStream); });
   }
@@ -100,7 +99,7 @@ void Group::tearDown(std::chrono::milliseconds grace, Failure::Kind reason) {
 
   watchdog_.reset();
   engine_->join();
-  libraryCalls_.join();
+  messages_.join();
   state_->release();
   state_->collectiveCallbacks.join();
   state_->messageCallbacks.join();

@@ -19,6 +19,7 @@ class Group {
   Devices& devices() { return devices_; }
   c10d::Backend& hostCalls() { return *hostCalls_; }
   c10d::Backend& library() { return *library_; }
+  bool lendsMemory() const { return transport_->traits().lendsMemory; }
   const Membership::Split& split() const { return split_; }
 
   void setTimeout(std::chrono::milliseconds timeout);
@@ -42,7 +43,7 @@ class Group {
   std::shared_ptr<GroupState> state_;
   std::shared_ptr<Engine> engine_;
   Devices devices_;
-  LibraryCalls libraryCalls_;
+  PointToPoint messages_;
   c10::intrusive_ptr<HostCalls> hostCalls_;
   std::optional<Watchdog> watchdog_;
 };

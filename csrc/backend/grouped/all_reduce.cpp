@@ -1,7 +1,6 @@
 #include "backend/grouped/all_reduce.h"
 
 #include <ATen/ATen.h>
-#include <ATen/Parallel.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/util/ScopeExit.h>
@@ -12,12 +11,7 @@ namespace {
 using RequestPtr = std::shared_ptr<const Request>;
 
 HostBody onCpu(const Schedule& schedule, RequestPtr request, bool awaited) {
-  auto run = [&schedule, request = std::move(request),
-              threads = at::get_num_threads()](const HostBody::Arguments& call) {
-    // torch.set_num_threads() does not reach threads that already run.
-    if (at::get_num_threads() != threads) {
-      at::init_num_threads();
-    }
+  auto run = [&schedule, request = std::move(request)](const HostBody::Arguments& call) {
     request->run(call.context, [&](std::span<const Payload> payloads) {
       schedule.agreeAndReduce(call.context, call.signature, payloads, request->reduction(),
                               call.agreed);

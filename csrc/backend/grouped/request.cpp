@@ -6,6 +6,7 @@
 #include <charconv>
 
 #include "backend/tensors/memory.h"
+#include "backend/tensors/names.h"
 #include "backend/tensors/overlap.h"
 #include "transport/tensors.h"
 
@@ -13,14 +14,13 @@ namespace adasum {
 namespace {
 
 // In the order of DType and of Op.
-constexpr std::array kTypes{at::kHalf, at::kBFloat16, at::kFloat, at::kDouble, at::kChar,
-                            at::kByte, at::kShort,    at::kInt,   at::kLong,   at::kBool};
+constexpr std::array kTypes{at::kHalf, at::kBFloat16, at::kFloat,  at::kDouble, at::kChar,
+                            at::kByte, at::kShort,    at::kUInt16, at::kInt,    at::kUInt32,
+                            at::kLong, at::kUInt64,   at::kBool};
 constexpr std::array kOps{
     kAdasumOp,           c10d::ReduceOp::SUM,     c10d::ReduceOp::AVG,  c10d::ReduceOp::MIN,
     c10d::ReduceOp::MAX, c10d::ReduceOp::PRODUCT, c10d::ReduceOp::BAND, c10d::ReduceOp::BOR,
     c10d::ReduceOp::BXOR};
-constexpr std::array kOpNames{"ADASUM",  "SUM",  "AVG", "MIN", "MAX",
-                              "PRODUCT", "BAND", "BOR", "BXOR"};
 
 template <class Enum, class Table, class Value>
 std::optional<Enum> lookUp(const Table& table, Value value) {
@@ -32,17 +32,13 @@ int64_t realLength(const at::Tensor& tensor) {
   return tensor.numel() * (tensor.is_complex() ? 2 : 1);
 }
 
-std::string nameOf(at::ScalarType type) {
-  return std::string(c10::getDtypeNames(type).first);
-}
-
 bool isWhole(double factor) {
   return factor == std::trunc(factor) && std::abs(factor) < 0x1p63;
 }
 
 void checkTensor(const at::Tensor& tensor, size_t index, const Reduction& reduction) {
   const Op op = reduction.op;
-  const char* opName = kOpNames[static_cast<size_t>(op)];
+  const char* opName = nameOf(kOps[static_cast<size_t>(op)]);
   const auto dtype = dtypeOf(tensor);
   const bool dense = tensor.layout() == at::kStrided && !tensor.is_nested();
   const bool floatingOnly = op == Op::Adasum || op == Op::Average;
@@ -94,7 +90,7 @@ std::vector<Fact> describe(const std::vector<int64_t>& words) {
   };
   const c10::IntArrayRef parameters(words.data() + kWords, words[kBlock] != 0 ? words[kCount] : 0);
   std::vector<Fact> facts{
-      {"the op", kOpNames[words[kOp]]},
+      {"the op", nameOf(kOps[words[kOp]])},
       {"prescale_factor", number(kPrescale)},
       {"postscale_factor", number(kPostscale)},
       {"the device type", c10::DeviceTypeName(c10::DeviceType(words[kDevice]), true)},
@@ -118,9 +114,13 @@ std::optional<DType> dtypeOf(const at::Tensor& tensor) {
   return lookUp<DType>(kTypes, c10::toRealValueType(tensor.scalar_type()));
 }
 
+std::optional<Op> opOf(const c10d::ReduceOp& op) {
+  return lookUp<Op>(kOps, op.op_);
+}
+
 bool isGroupable(const Tensors& tensors, const c10d::ReduceOp& op) {
   return op.op_ == kAdasumOp ||
-         (lookUp<Op>(kOps, op.op_) && std::ranges::all_of(tensors, [](const at::Tensor& tensor) {
+         (opOf(op) && std::ranges::all_of(tensors, [](const at::Tensor& tensor) {
             return !tensor.is_sparse() && dtypeOf(tensor);
           }));
 }
@@ -128,7 +128,7 @@ bool isGroupable(const Tensors& tensors, const c10d::ReduceOp& op) {
 Request::Request(Tensors tensors, const GroupedOptions& options)
     : tensors_(std::move(tensors)), norms_(options.norms), onMesh_(options.onMesh) {
   const auto& [op, prescale, postscale, norms, timeout, awaited, onMesh, futureValue] = options;
-  const auto known = lookUp<Op>(kOps, op.op_);
+  const auto known = opOf(op);
   TORCH_CHECK_VALUE(known, "adasum: a grouped allreduce cannot take PREMUL_SUM; ",
                     "use SUM with prescale_factor");
   TORCH_CHECK_VALUE(std::isfinite(prescale) && std::isfinite(postscale),

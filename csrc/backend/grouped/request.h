@@ -55,7 +55,9 @@ class Request {
 // A complex tensor counts as a real one of twice the length.
 std::optional<DType> dtypeOf(const at::Tensor& tensor);
 
-// Whether a Request can serve this call, or else only torch's own backends can.
+std::optional<Op> opOf(const c10d::ReduceOp& op);
+
+// Whether a Request can serve this call, or else it is a standard one.
 bool isGroupable(const Tensors& tensors, const c10d::ReduceOp& op);
 
 }  // namespace adasum

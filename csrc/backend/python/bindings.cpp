@@ -9,6 +9,7 @@
 
 #include "backend/c10d/backend.h"
 #include "backend/c10d/batch_work.h"
+#include "backend/c10d/lazy_views.h"
 #include "backend/python/buckets.h"
 #include "backend/python/kernel_probe.h"
 #include "backend/tensors/checksum.h"
@@ -136,7 +137,8 @@ void bindWork(py::module_& module, const char* name) {
 void bindTransports(py::module_& module) {
   const py::class_<Transport, std::shared_ptr<Transport>> transport(module, "Transport");
   py::class_<SharedSegment, std::shared_ptr<SharedSegment>>(module, "SharedSegment")
-      .def(py::init<int, int, int>(), "file"_a, "local_rank"_a, "local_size"_a);
+      .def(py::init<int, int, int, double>(), "file"_a, "local_rank"_a, "local_size"_a,
+           "cpu_quota"_a);
   module.def("gloo_transport",
              [](BackendPtr gloo, std::shared_ptr<SharedSegment> segment,
                 std::vector<int> neighbours) -> std::shared_ptr<Transport> {
@@ -145,7 +147,7 @@ void bindTransports(py::module_& module) {
                  return sockets;
                }
                return std::make_shared<SharedMemoryTransport>(
-                   std::move(segment), std::move(neighbours), std::move(sockets));
+                   std::move(segment), std::move(neighbours), std::move(sockets), copyBytes);
              });
 }
 
@@ -209,6 +211,7 @@ PYBIND11_MODULE(_C, module) {
   mainThread =
       py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>();
   setInterpreter({raiseKeyboardInterrupt, runWithoutGil, pythonIsUnwinding});
+  takeLazyViews();
   py::register_local_exception_translator([](std::exception_ptr error) {
     try {
       std::rethrow_exception(std::move(error));
@@ -223,7 +226,7 @@ PYBIND11_MODULE(_C, module) {
   bindBackend(module);
   module.def("plain_parameters", &plainParameters, "bucket"_a);
   module.def("checksums", &checksums, "tensors"_a, "copies"_a, WithoutGil());
-  module.def("instruction_set", [] { return supportedLoops().front()->name; });
+  module.def("instruction_set", [] { return fastestLoops().name; });
 
   py::class_<KernelProbe>(module, "KernelProbe")
       .def(py::init<Tensors, const std::vector<int64_t>&>(), "inputs"_a, "layers"_a)

@@ -3,6 +3,8 @@
 #include <torch/csrc/jit/python/pybind_utils.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "backend/tensors/allocator.h"
+
 namespace adasum {
 
 std::optional<Tensors> plainParameters(const c10d::GradBucket& bucket) {
@@ -19,6 +21,9 @@ WorkPtr reduceBucket(Backend& backend, const c10d::GradBucket& bucket, std::shar
   const c10::IValue buffer =
       torch::jit::toIValue(pybind11::cast(bucket.getBuffer()), c10::PyObjectType::get());
   const pybind11::gil_scoped_release released;
+  if (bucket.getBuffer().is_cpu() && backend.lendsMemory()) {
+    moveToSharedHeap(bucket.getBuffer());  // nothing else touches a bucket that is ready
+  }
   GroupedOptions options{.op = kAdasumOp, .futureValue = buffer};
   if (table) {
     options.norms = table->narrow(0, firstRow, std::ssize(parameters));

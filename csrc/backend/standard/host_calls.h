@@ -1,29 +1,35 @@
 #pragma once
 
-#include "backend/standard/library_calls.h"
+#include "backend/standard/host_call.h"
+#include "backend/standard/point_to_point.h"
 
 namespace adasum {
 
-// The standard calls over Gloo or MPI, with their gaps filled: any strides and device, AVG, and
-// every dtype in calls that only move data.
+// The standard calls that do not go to NCCL, for tensors of any strides and device. They check
+// their arguments here, in host_moves.cpp and host_reductions.cpp, and run on our own schedules.
 class HostCalls final : public c10d::Backend {
  public:
-  HostCalls(LibraryCalls& calls, BackendPtr library, bool movesDeviceMemory);
+  HostCalls(Engine& engine, PointToPoint& messages, const Transport& transport)
+      : c10d::Backend(transport.rank(), transport.size()),
+        engine_(engine),
+        messages_(messages),
+        movesDeviceMemory_(transport.traits().takesDeviceMemory) {}
 
 #include "backend/standard/calls.inc"
 
  private:
-  WorkPtr submit(const Call& call, Staging staging, const std::function<WorkPtr()>& post);
-  // One allreduce for each of `parts`.
-  WorkPtr submitAllReduces(const Call& call, Staging staging, TensorLists parts,
-                           c10d::AllreduceOptions options);
-  WorkPtr submitReduceScatters(const Call& call, Staging staging, const Tensors& outputs,
-                               const TensorLists& inputs,
-                               const c10d::ReduceScatterOptions& options);
-  Tensors splitByRank(const at::Tensor& whole, const at::Tensor& part, const char* call) const;
+  HostCall::Ptr beginMove(c10d::OpType type, const char* name) const {
+    return std::make_shared<HostCall>(type, name, movesDeviceMemory_);
+  }
+  // These add one more input to an all-gather, whose parts are the last of the call's outputs.
+  void addGathered(HostCall& call, const at::Tensor& input, const Tensors& parts) const;
+  void addGatheredInput(HostCall& call, const at::Tensor& input) const;
+  WorkPtr submitAllGather(HostCall::Ptr call, const c10d::AllgatherOptions& options);
+  WorkPtr submitGather(HostCall::Ptr call, const at::Tensor& input,
+                       const c10d::GatherOptions& options);
 
-  LibraryCalls& calls_;
-  BackendPtr library_;
+  Engine& engine_;
+  PointToPoint& messages_;
   bool movesDeviceMemory_;
 };
 

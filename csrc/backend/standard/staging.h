@@ -4,8 +4,8 @@
 
 namespace adasum {
 
-// The tensors of one call as Gloo needs them: contiguous and on the host. Those that already are
-// serve as they are. Staging any other blocks until the current stream has produced it.
+// The tensors of one call as a transport needs them: contiguous and on the host. Those that already
+// are serve as they are. Staging any other blocks until the current stream has produced it.
 class Staging {
  public:
   enum Use : uint8_t { kRead = 1, kWrite = 2, kUpdate = kRead | kWrite };
@@ -13,31 +13,24 @@ class Staging {
   // With `onDevice`, for a CUDA-aware MPI, staged tensors stay on their device.
   explicit Staging(bool onDevice = false) : onDevice_(onDevice) {}
 
-  at::Tensor of(const at::Tensor& tensor, Use use);
-  Tensors of(const Tensors& tensors, Use use);
-  TensorLists of(const TensorLists& lists, Use use);
+  // With `copiedAs`, it is a copy in any case. The result lives as long as this does.
+  at::Tensor of(const at::Tensor& tensor, Use use, std::optional<at::ScalarType> copiedAs = {});
 
-  // Adds a step to run when the data has arrived, before the staged outputs are written back.
-  void then(std::function<void()> step) { steps_.push_back(std::move(step)); }
+  void afterWriteBack(std::function<void()> step) { steps_.push_back(std::move(step)); }
   void writeBack() const;
 
-  const Tensors& inputs() const { return inputs_; }
-  const Tensors& outputs() const { return outputs_; }
-  const Tensors& stagedOutputs() const { return written_; }
+  c10::ArrayRef<at::Tensor> inputs() const { return inputs_; }
+  Tensors outputs() const { return {outputs_.begin(), outputs_.end()}; }
   c10::Device device() const { return device_; }
 
  private:
   bool onDevice_;
-  Tensors inputs_;
-  Tensors outputs_;
-  Tensors written_;  // each output as staged
+  c10::SmallVector<at::Tensor, 2> inputs_;
+  c10::SmallVector<at::Tensor, 2> outputs_;
+  Tensors copiedInputs_;
+  std::vector<std::pair<at::Tensor, at::Tensor>> copiedOutputs_;  // each output, and its copy
   std::vector<std::function<void()>> steps_;
   c10::Device device_ = at::kCPU;
 };
-
-// The same memory in a dtype that Gloo will move.
-at::Tensor movable(const at::Tensor& tensor);
-Tensors movable(Tensors tensors);
-TensorLists movable(TensorLists lists);
 
 }  // namespace adasum

@@ -37,7 +37,7 @@ void checkHasMemory(const at::Tensor& tensor, size_t index) {
   TORCH_CHECK_TYPE(storage.data() != nullptr, noMemory());
 }
 
-void checkHaveMemory(const Tensors& tensors) {
+void checkHaveMemory(c10::ArrayRef<at::Tensor> tensors) {
   for (size_t i = 0; i < tensors.size(); ++i) {
     checkHasMemory(tensors[i], i);
   }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <span>
+
 #include "backend/compat.h"
 
 namespace adasum {
@@ -7,6 +9,15 @@ namespace adasum {
 // Throws unless each element of a dense tensor lies in memory of its own, so that its address may
 // be used. `index` is for the message.
 void checkHasMemory(const at::Tensor& tensor, size_t index);
-void checkHaveMemory(const Tensors& tensors);
+void checkHaveMemory(c10::ArrayRef<at::Tensor> tensors);
+
+inline bool isDense(const at::Tensor& tensor) {
+  return tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_quantized();
+}
+
+// Of a dense and contiguous tensor.
+inline std::span<std::byte> bytesOf(const at::Tensor& tensor) {
+  return {static_cast<std::byte*>(tensor.data_ptr()), tensor.nbytes()};
+}
 
 }  // namespace adasum

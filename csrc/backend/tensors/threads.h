@@ -15,7 +15,7 @@ inline void onTorchThreads(int64_t count, const std::function<void(Range)>& body
     (*static_cast<const std::function<void(Range)>*>(context))({begin, end});
   };
   auto* context = const_cast<std::function<void(Range)>*>(&body);
-  TORCH_CHECK(torch_parallel_for(0, count, 2, piece, context) == AOTI_TORCH_SUCCESS,
+  TORCH_CHECK(torch_parallel_for(0, count, 1, piece, context) == AOTI_TORCH_SUCCESS,
               "a CPU kernel failed");
 }
 

@@ -3,7 +3,6 @@
 #include <sys/mman.h>
 
 #include <algorithm>
-#include <cstring>
 #include <new>
 #include <stdexcept>
 #include <string>
@@ -13,11 +12,9 @@
 namespace adasum {
 namespace {
 
-// Below this, waking threads costs more than it saves.
-constexpr int64_t kParallelBytes = 4 * kCpuTileBytes;
+// With fewer bytes to touch, waking threads costs more than it saves.
+constexpr int64_t kParallelBytes = 1 << 20;
 constexpr int64_t kHugePage = 2 << 20;
-// Smaller copies are over before the prefetcher starts, and memcpy keeps larger ones out of cache.
-constexpr Range kCopiedInHalves{8 << 10, 1 << 20};
 
 }  // namespace
 
@@ -36,17 +33,33 @@ std::shared_ptr<std::byte> CpuDevice::allocate(int64_t bytes) {
 }
 
 void CpuDevice::copy(std::span<const Copy> copies) {
+  const auto copyAll = [](std::span<const Copy> some) {
+    for (const Copy& copy : some) {
+      copyBytes(copy.to, copy.from, copy.bytes);
+    }
+  };
+  int64_t bytes = 0;
   for (const Copy& copy : copies) {
-    if (copy.bytes >= kCopiedInHalves.begin && copy.bytes < kCopiedInHalves.end) {
-      loops_.copy(copy.to, copy.from, copy.bytes);
-    } else if (copy.bytes > 0) {
-      std::memcpy(copy.to, copy.from, copy.bytes);
+    bytes += copy.bytes;
+  }
+  if (!parallelFor_ || 2 * bytes < kParallelBytes) {
+    copyAll(copies);
+    return;
+  }
+  copyTiles_.clear();
+  for (const Copy& copy : copies) {
+    for (int64_t at = 0; at < copy.bytes; at += kCpuTileBytes) {
+      copyTiles_.push_back(
+          {copy.to + at, copy.from + at, std::min(kCpuTileBytes, copy.bytes - at)});
     }
   }
+  parallelFor_(std::ssize(copyTiles_), [&](Range tiles) {
+    copyAll(std::span(copyTiles_).subspan(tiles.begin, tiles.size()));
+  });
 }
 
 Tiling CpuDevice::cut(const Operands& operands) {
-  const int64_t tileSize = kCpuTileBytes / sizeOf(operands.dtype);
+  const int64_t tileSize = cpuTileBytes(operands.count) / sizeOf(operands.dtype);
   cutIntoTiles(operands.segments, tileSize, table_);
   return {table_.data(), std::ssize(operands.segments), tileSize};
 }
@@ -78,7 +91,7 @@ void CpuDevice::forEachTile(const Operands& operands, const Tiling& tiling,
     elements += segment.range.size();
   }
   const int64_t tiles = table_.back().firstTile;
-  if (parallelFor_ && elements * size >= kParallelBytes) {
+  if (parallelFor_ && elements * size * operands.count >= kParallelBytes) {
     parallelFor_(tiles, run);
   } else {
     run({0, tiles});

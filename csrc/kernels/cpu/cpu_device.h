@@ -15,7 +15,7 @@ using ParallelFor = std::function<void(int64_t count, const std::function<void(R
 class CpuDevice final : public Device {
  public:
   // Without `parallelFor`, everything runs on the calling thread.
-  explicit CpuDevice(ParallelFor parallelFor = {}, const Loops& loops = *supportedLoops().front());
+  explicit CpuDevice(ParallelFor parallelFor = {}, const Loops& loops = fastestLoops());
 
   bool favoursBatches() const override { return true; }
   std::shared_ptr<std::byte> allocate(int64_t bytes) override;
@@ -34,6 +34,7 @@ class CpuDevice final : public Device {
 
   ParallelFor parallelFor_;
   const Loops& loops_;
+  std::vector<Copy> copyTiles_;
   std::vector<TiledSegment> table_;
   std::vector<double> tileRecords_;
 };

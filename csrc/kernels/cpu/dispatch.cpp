@@ -1,5 +1,7 @@
 #include "kernels/cpu/loops.h"
 
+#include <cstring>
+
 namespace adasum {
 
 std::vector<const Loops*> supportedLoops() {
@@ -15,6 +17,21 @@ std::vector<const Loops*> supportedLoops() {
 #endif
   loops.push_back(&kPortableLoops);
   return loops;
+}
+
+const Loops& fastestLoops() {
+  static const Loops& fastest = *supportedLoops().front();
+  return fastest;
+}
+
+void copyBytes(std::byte* to, const std::byte* from, int64_t bytes) {
+  // Smaller copies are over before the prefetcher starts, and memcpy keeps larger ones out of
+  // cache.
+  if (bytes >= 8 << 10 && bytes < 1 << 20) {
+    fastestLoops().copy(to, from, bytes);
+  } else if (bytes > 0) {
+    std::memcpy(to, from, bytes);
+  }
 }
 
 }  // namespace adasum

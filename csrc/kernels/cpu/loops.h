@@ -25,7 +25,7 @@ struct Loops {
   const char* name;
   // Writes the products of a Gram record, for 2 or more inputs.
   void (*gram)(const LoopInputs& inputs, double* products);
-  // See Combination.
+  // See Combination. It takes any number of inputs, and a `duplicate` with up to kMaxInputs.
   void (*combine)(const LoopInputs& inputs, Op op, const double* weights, double scale,
                   const LoopOutputs& outputs);
   // Faster than memcpy where one side is in main memory and the other in some core's cache.
@@ -41,5 +41,9 @@ extern const Loops kAvx512Loops;
 
 // Those that this processor can run, fastest first.
 std::vector<const Loops*> supportedLoops();
+const Loops& fastestLoops();
+
+// With whichever of Loops::copy and memcpy is faster for the size.
+void copyBytes(std::byte* to, const std::byte* from, int64_t bytes);
 
 }  // namespace adasum

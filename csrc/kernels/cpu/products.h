@@ -1,5 +1,5 @@
-// The dot products. Element i goes to running sum i % kLanes, which every build of loops.cpp adds
-// up in one order.
+// The dot products. Each is a row of running sums, one for each lane. Every build of loops.cpp
+// gives an element the same lane, and adds the lanes up in one order.
 #pragma once
 
 #include <type_traits>
@@ -10,7 +10,6 @@
 namespace adasum {
 namespace {
 
-constexpr int kDoubles = kWidth / 2;  // in a vector
 using Lanes = Doubles[kLanes / kDoubles];
 
 template <class T>
@@ -22,9 +21,10 @@ ADASUM_SHARED Doubles addProduct(Doubles a, Doubles b, Doubles sum) {
   }
 }
 
-ADASUM_SHARED double sumLanes(Lanes& lanes) {
+template <int kVectors>
+ADASUM_SHARED double sumLanes(Doubles (&lanes)[kVectors]) {
 #pragma GCC unroll 4
-  for (int half = kLanes / kDoubles / 2; half > 0; half /= 2) {
+  for (int half = kVectors / 2; half > 0; half /= 2) {
 #pragma GCC unroll 4
     for (int v = 0; v < half; ++v) {
       lanes[v] += lanes[v + half];
@@ -112,43 +112,72 @@ void productsOfPair(const LoopInputs& inputs, double* products) {
   products[2] = sumLanes(sums.bb);
 }
 
-// More inputs have more sums than there are registers. So a *block* of them is widened once, and
-// then swept for a few products at a time.
-constexpr int kBlockGroups = 8;
-constexpr int kSumsInRegisters = 12;
+// More inputs have more sums than there are registers, so each product gets half as many lanes, and
+// a group takes two steps.
+constexpr int kFewVectors = kLanes / 2 / kDoubles;
+using FewLanes = Doubles[kFewVectors];
 
-template <int N>
-using Block = Lanes[kBlockGroups][N];
+// Vector `v` of both steps.
+template <class T>
+ADASUM_SHARED Wide loadSteps(const T* group, int64_t v) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    const auto pairs = read<FewWords>(group + 2 * v * kDoubles);
+    return {widen(as<FewFloats>(pairs << 16)), widen(as<FewFloats>(pairs & 0xffff0000))};
+  } else {
+    // The compiler drops the halves that are not used.
+    const auto vector = [&](int64_t index) ADASUM_INLINE {
+      const Wide both = load(group + index / 2 * kWidth);
+      return index % 2 == 0 ? both.low : both.high;
+    };
+    return {vector(v), vector(kFewVectors + v)};
+  }
+}
 
-template <class T, int N, int kFirst = 0>
-ADASUM_SHARED void sweep(const Block<N>& block, int64_t groups, Lanes* totals) {
-  constexpr int kLeft = gramProducts(N) - kFirst;
-  constexpr int kCount = ceilDiv(kLeft, ceilDiv(kLeft, kSumsInRegisters));
-  for (int v = 0; v < kLanes / kDoubles; ++v) {
-    Doubles sums[kCount];
-#pragma GCC unroll 12
-    for (int p = 0; p < kCount; ++p) {
-      sums[p] = totals[kFirst + p][v];
-    }
-#pragma GCC unroll 1
-    for (int64_t group = 0; group < groups; ++group) {
+// A *block* of groups is widened once, and then swept for as many products as fit the registers.
+template <class T>
+constexpr int64_t kBlockGroups = 512 / (kLanes * sizeof(T));
+constexpr int kSumsInRegisters = kWidth == 16 ? 21 : 10;
+
+template <class T, int N>
+using Block = Doubles[kFewVectors][2 * kBlockGroups<T>][N];
+
+// Each sweep also asks for its share of the inputs ahead, which keeps the memory busy throughout.
+// Inlined, the compiler would keep the sums in memory.
+template <class T, int N, int kSweep = 0>
+__attribute__((noinline)) void sweep(const Block<T, N>& block, int64_t groups,
+                                     const T* const* inputs, int64_t at, FewLanes* totals) {
+  constexpr int kParts = ceilDiv(gramProducts(N), kSumsInRegisters);
+  constexpr int kPart = kSweep / kFewVectors;
+  constexpr int kVector = kSweep % kFewVectors;
+  constexpr int kFirst = kPart * gramProducts(N) / kParts;
+  constexpr int kCount = (kPart + 1) * gramProducts(N) / kParts - kFirst;
+  Doubles sums[kCount];
+#pragma GCC unroll 24
+  for (int p = 0; p < kCount; ++p) {
+    sums[p] = totals[kFirst + p][kVector];
+  }
+  int64_t step = 0;
+  do {
+    const Doubles* x = block[kVector][step];
 #pragma GCC unroll 8
-      for (int i = 0; i < N; ++i) {
+    for (int i = 0; i < N; ++i) {
+      if (i % (kParts * kFewVectors) == kSweep) {
+        prefetchAhead(inputs[i] + at + step * (kLanes / 2));
+      }
 #pragma GCC unroll 8
-        for (int j = 0; j < N; ++j) {
-          if (const int p = gramIndex(i, j) - kFirst; j <= i && p >= 0 && p < kCount) {
-            sums[p] = addProduct<T>(block[group][i][v], block[group][j][v], sums[p]);
-          }
+      for (int j = 0; j < N; ++j) {
+        if (const int p = gramIndex(i, j) - kFirst; j <= i && p >= 0 && p < kCount) {
+          sums[p] = addProduct<T>(x[i], x[j], sums[p]);
         }
       }
     }
-#pragma GCC unroll 12
-    for (int p = 0; p < kCount; ++p) {
-      totals[kFirst + p][v] = sums[p];
-    }
+  } while (++step < 2 * groups);
+#pragma GCC unroll 24
+  for (int p = 0; p < kCount; ++p) {
+    totals[kFirst + p][kVector] = sums[p];
   }
-  if constexpr (kCount < kLeft) {
-    sweep<T, N, kFirst + kCount>(block, groups, totals);
+  if constexpr (kSweep + 1 < kParts * kFewVectors) {
+    sweep<T, N, kSweep + 1>(block, groups, inputs, at, totals);
   }
 }
 
@@ -161,24 +190,28 @@ void productsOfMany(const LoopInputs& inputs, double* products) {
     }
   }
   const Groups<T, N> groups(inputs, N);
-  Lanes totals[gramProducts(N)] = {};
-  Block<N> block;
-  for (int64_t at = 0; at < inputs.length;) {
-    int64_t filled = 0;
-    for (; filled < kBlockGroups && at < inputs.length; ++filled, at += kLanes) {
+  FewLanes totals[gramProducts(N)] = {};
+  Block<T, N> block;
+  for (int64_t done = 0; done < inputs.length;) {
+    const bool inTail = done == groups.whole;
+    const T* const* from = inTail ? groups.tail : groups.data;
+    const int64_t at = inTail ? 0 : done;
+    const int64_t count =
+        inTail ? 1 : (Range{0, kBlockGroups<T>} & Range{0, (groups.whole - at) / kLanes}).size();
+#pragma GCC unroll 1
+    for (int64_t group = 0; group < count; ++group) {
 #pragma GCC unroll 8
       for (int i = 0; i < N; ++i) {
-        const T* from = at < groups.whole ? groups.data[i] + at : groups.tail[i];
-        prefetchAhead(from);
 #pragma GCC unroll 4
-        for (int64_t v = 0; v < kLanes / kDoubles; v += 2) {
-          const Wide x = load(from + v * kDoubles);
-          block[filled][i][v] = x.low;
-          block[filled][i][v + 1] = x.high;
+        for (int v = 0; v < kFewVectors; ++v) {
+          const Wide x = loadSteps(from[i] + at + group * kLanes, v);
+          block[v][2 * group][i] = x.low;
+          block[v][2 * group + 1][i] = x.high;
         }
       }
     }
-    sweep<T, N>(block, filled, totals);
+    sweep<T, N>(block, count, from, at, totals);
+    done += count * kLanes;
   }
   for (int p = 0; p < gramProducts(N); ++p) {
     products[p] = sumLanes(totals[p]);

@@ -31,6 +31,10 @@ using Words = uint32_t __attribute__((vector_size(4 * kWidth)));
 using Shorts = uint16_t __attribute__((vector_size(2 * kWidth)));
 using Doubles = double __attribute__((vector_size(4 * kWidth)));
 
+constexpr int kDoubles = kWidth / 2;  // in a vector
+using FewFloats = float __attribute__((vector_size(4 * kDoubles)));
+using FewWords = uint32_t __attribute__((vector_size(4 * kDoubles)));
+
 // kWidth elements.
 struct Wide {
   Doubles low;
@@ -44,11 +48,18 @@ ADASUM_SHARED To as(From value) {
 
 // Each instruction set defines:
 //   widen, narrow              float32 to and from float64
+//   anyNaN                     in any lane
 //   extend, truncate           16-bit to and from 32-bit integers
 //   fromHalf, toHalf           float16 to and from float32
 //   addExactProduct(a, b, c)   a*b + c where a*b needs no rounding, so fusing changes no bit
 #if defined(__AVX512F__)
 
+ADASUM_SHARED bool anyNaN(Floats x) {
+  return _mm512_cmp_ps_mask(x, x, _CMP_UNORD_Q) != 0;
+}
+ADASUM_SHARED Doubles widen(FewFloats x) {
+  return _mm512_cvtps_pd(x);
+}
 ADASUM_SHARED Wide widen(Floats x) {
   return {_mm512_cvtps_pd(_mm512_castps512_ps256(x)),
           _mm512_cvtps_pd(as<__m256>(_mm512_extractf64x4_pd(as<__m512d>(x), 1)))};
@@ -75,6 +86,12 @@ ADASUM_SHARED Doubles addExactProduct(Doubles a, Doubles b, Doubles c) {
 
 #elif defined(__AVX2__)
 
+ADASUM_SHARED bool anyNaN(Floats x) {
+  return _mm256_movemask_ps(_mm256_cmp_ps(x, x, _CMP_UNORD_Q)) != 0;
+}
+ADASUM_SHARED Doubles widen(FewFloats x) {
+  return _mm256_cvtps_pd(x);
+}
 ADASUM_SHARED Wide widen(Floats x) {
   return {_mm256_cvtps_pd(_mm256_castps256_ps128(x)), _mm256_cvtps_pd(_mm256_extractf128_ps(x, 1))};
 }
@@ -101,6 +118,12 @@ ADASUM_SHARED Doubles addExactProduct(Doubles a, Doubles b, Doubles c) {
 
 #elif defined(__aarch64__)
 
+ADASUM_SHARED bool anyNaN(Floats x) {
+  return vminvq_u32(vceqq_f32(x, x)) == 0;
+}
+ADASUM_SHARED Doubles widen(FewFloats x) {
+  return vcvt_f64_f32(x);
+}
 ADASUM_SHARED Wide widen(Floats x) {
   return {vcvt_f64_f32(vget_low_f32(x)), vcvt_high_f64_f32(x)};
 }
@@ -125,6 +148,12 @@ ADASUM_SHARED Doubles addExactProduct(Doubles a, Doubles b, Doubles c) {
 
 #else
 
+ADASUM_SHARED bool anyNaN(Floats x) {
+  return __builtin_isunordered(x[0], x[1]) || __builtin_isunordered(x[2], x[3]);
+}
+ADASUM_SHARED Doubles widen(FewFloats x) {
+  return Doubles{x[0], x[1]};
+}
 ADASUM_SHARED Wide widen(Floats x) {
   return {Doubles{x[0], x[1]}, Doubles{x[2], x[3]}};
 }
@@ -207,11 +236,11 @@ ADASUM_SHARED Wide load(const T* from) {
 ADASUM_SHARED Wide load(const double* from) {
   return {read<Doubles>(from), read<Doubles>(from + kWidth / 2)};
 }
-#if defined(__AVX2__) && !defined(__AVX512F__)
 // These two move nothing between the halves of a register, which is what limits their speed.
 ADASUM_SHARED Wide load(const float* from) {
-  return {_mm256_cvtps_pd(_mm_loadu_ps(from)), _mm256_cvtps_pd(_mm_loadu_ps(from + 4))};
+  return {widen(read<FewFloats>(from)), widen(read<FewFloats>(from + kDoubles))};
 }
+#if defined(__AVX2__) && !defined(__AVX512F__)
 ADASUM_SHARED Wide load(const BFloat16* from) {
   const auto bits = read<__m128i>(from);
   return {_mm256_cvtps_pd(as<__m128>(_mm_unpacklo_epi16(__m128i{}, bits))),
@@ -220,9 +249,10 @@ ADASUM_SHARED Wide load(const BFloat16* from) {
 #endif
 
 // The processor's own prefetcher starts afresh on every page.
+template <int kBytes = 1024>
 ADASUM_SHARED void prefetchAhead(const void* at) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr): the address may lie beyond the array
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(at) + 512));
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(at) + kBytes));
 }
 
 }  // namespace

@@ -27,7 +27,7 @@ ADASUM_SHARED int64_t walkInHalves(int64_t length, const Step& step) {
 }
 
 // Copies fewer than 2 * kMost elements. A call of memcpy would cost more than a small layer's sums.
-template <class T, int kMost = kLanes / 2>
+template <class T, int kMost>
 ADASUM_SHARED void copyFew(T* to, const T* from, int64_t count) {
   if (count >= kMost) {
     std::memcpy(to, from, kMost * sizeof(T));
@@ -38,21 +38,21 @@ ADASUM_SHARED void copyFew(T* to, const T* from, int64_t count) {
 }
 
 // The inputs as whole groups, and then a *tail* that is padded with zeros to be one more.
-template <class T, int kMost>
+template <class T, int kMost, int kGroup = kLanes>
 struct Groups {
   const T* data[kMost];
   const T* tail[kMost];
   int64_t whole;
   int64_t rest;
-  T padded[kMost][kLanes];
+  T padded[kMost][kGroup];
 
   ADASUM_SHARED Groups(const LoopInputs& inputs, int count)
-      : whole(inputs.length / kLanes * kLanes), rest(inputs.length - whole) {
+      : whole(inputs.length / kGroup * kGroup), rest(inputs.length - whole) {
     for (int i = 0; i < count; ++i) {
       data[i] = reinterpret_cast<const T*>(inputs.data[i]);
       tail[i] = padded[i];
       std::memset(padded[i], 0, sizeof(padded[i]));
-      copyFew(padded[i], data[i] + whole, rest);
+      copyFew<T, kGroup / 2>(padded[i], data[i] + whole, rest);
     }
   }
 };

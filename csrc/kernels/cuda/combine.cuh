@@ -29,11 +29,6 @@ __device__ __forceinline__ Value foldElement(Op op, const Chunk<T> (&chunks)[kMo
   return total;
 }
 
-// Large weights mean cancellation, and tiny ones could leave float32's range.
-__device__ __forceinline__ bool suitsFloat32(double weight) {
-  return fabs(weight) >= 0x1p-20 && fabs(weight) <= 16;
-}
-
 // kMost bounds the number of inputs, and with it the registers; kSum says that `op` is Sum. Left to
 // itself, the compiler would spill registers to fit more than two blocks on a multiprocessor.
 template <class T, int kMost, bool kSum>

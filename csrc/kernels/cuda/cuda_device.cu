@@ -46,7 +46,8 @@ void loadAll() {
       loadFloating<decltype(value)>(std::integer_sequence<int, 2, 3, 4, 5, 6, 7, 8>());
     });
   }
-  for (const DType dtype : {DType::I8, DType::U8, DType::I16, DType::I32, DType::I64}) {
+  for (const DType dtype : {DType::I8, DType::U8, DType::I16, DType::U16, DType::I32, DType::U32,
+                            DType::I64, DType::U64}) {
     visitIntegral(dtype,
                   [](auto value) { load(combineTiles<decltype(value), kMaxInputs, false>); });
   }

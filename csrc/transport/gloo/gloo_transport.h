@@ -18,6 +18,7 @@ class GlooTransport final : public BackgroundTransport {
 
   void exchangeWhile(Messages sends, Messages receives,
                      const std::function<void()>& meanwhile) override;
+  Traits traits() const override { return {.overSockets = true}; }
   void disconnect() override;
   bool lost(int peer) override;
 

@@ -1,5 +1,4 @@
 // torch_adasum._mpi, a module of its own so that only those who ask for MPI load it.
-#include <pybind11/chrono.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "transport/mpi/mpi_backend.h"
@@ -32,9 +31,9 @@ std::vector<std::string> allGather(std::string text) {
 }
 
 std::pair<c10::intrusive_ptr<c10d::Backend>, std::shared_ptr<Transport>> connect(
-    const std::vector<int>& worldRanks, int tag, std::chrono::milliseconds timeout) {
+    const std::vector<int>& worldRanks, int tag) {
   const auto communicator = std::make_shared<Communicator>(worldRanks, tag);
-  return {c10::make_intrusive<MpiBackend>(communicator, timeout),
+  return {c10::make_intrusive<MpiBackend>(communicator),
           std::make_shared<MpiTransport>(communicator)};
 }
 

@@ -31,7 +31,7 @@ struct Requests {
 class Communicator {
  public:
   // Traffic in one channel never matches traffic in another.
-  enum Channel : uint8_t { kSchedules, kCollectives, kUser, kChannels };
+  enum Channel : uint8_t { kSchedules, kUser, kChannels };
 
   Communicator(const std::vector<int>& worldRanks, int tag);
   ~Communicator();

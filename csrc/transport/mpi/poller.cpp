@@ -1,6 +1,5 @@
 #include "transport/mpi/poller.h"
 
-#include <c10/core/InferenceMode.h>
 #include <pthread.h>
 
 #include "transport/abandon.h"
@@ -8,19 +7,11 @@
 namespace adasum {
 
 void MpiWork::complete(const std::exception_ptr& error) {
-  std::exception_ptr outcome = error;
   if (error) {
-    abandon(tensors);
-  } else {
-    try {
-      const c10::InferenceMode inference;
-      afterwards();
-    } catch (...) {
-      outcome = std::current_exception();
-    }
+    abandon(tensor_);
   }
-  finish(outcome);
-  outcome ? future_->setError(outcome) : future_->markCompleted();
+  finish(error);
+  error ? future_->setError(error) : future_->markCompleted();
 }
 
 Poller::Poller(std::shared_ptr<Communicator> communicator)
@@ -70,10 +61,6 @@ bool Poller::poll(const Entry& entry) {
     if (!work.requests.test()) {
       if (communicator_->broken()) {
         throw Error({Failure::Kind::Disconnected});
-      }
-      if (std::chrono::floor<std::chrono::milliseconds>(Clock::now() - entry.started) >
-          work.timeout) {
-        throw Error(timedOut(work.timeout));
       }
       return false;
     }

@@ -12,17 +12,17 @@ namespace adasum {
 
 class MpiWork final : public c10d::Work {
  public:
+  explicit MpiWork(at::Tensor tensor) : tensor_(std::move(tensor)) {}
+
   int sourceRank() const override { return requests.source; }
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future_; }
 
   void complete(const std::exception_ptr& error);
 
   Requests requests;
-  std::vector<at::Tensor> tensors;  // that the requests use
-  std::function<void()> afterwards = [] {};
-  std::chrono::milliseconds timeout = std::chrono::milliseconds::max();
 
  private:
+  at::Tensor tensor_;  // that the requests use
   c10::intrusive_ptr<c10::ivalue::Future> future_ =
       c10::make_intrusive<c10::ivalue::Future>(c10::NoneType::get());
 };
@@ -50,7 +50,7 @@ class Poller {
   std::condition_variable wake_;
   std::list<Entry> added_;
   bool stopping_ = false;
-  // Copying results back may wait for a device, while other requests need polling.
+  // Ending a call may wait for the group's failure, while other requests need polling.
   SerialQueue finisher_{"adasum-finisher"};
   std::thread thread_{&Poller::run, this};
 };

@@ -1,189 +1,253 @@
 #include "transport/shared_memory/shared_memory_transport.h"
 
-#include <cstring>
-#include <stdexcept>
-#include <string>
-#include <utility>
-
-#include "common/clock.h"
+#include <algorithm>
 
 namespace adasum {
-namespace {
 
-// Small enough that the reader starts while the writer goes on, and that it stays in cache.
-constexpr int64_t kStride = 64 << 10;
-
-}  // namespace
-
-// In a pipe, a message is its length and then its bytes. Each starts a cache line, because memcpy
-// is far slower between addresses that are aligned differently.
-struct SharedMemoryTransport::Transfer {
-  Message message;
-  int localPeer;
-  bool outgoing;
-  int64_t length = message.bytes;
-  bool announced = false;
-  int64_t done = 0;
-
-  bool finished() const { return done == length; }
-};
+using Mode = LocalExchange::Mode;
 
 SharedMemoryTransport::SharedMemoryTransport(std::shared_ptr<SharedSegment> segment,
                                              std::vector<int> neighbours,
-                                             std::shared_ptr<BackgroundTransport> remote)
+                                             std::shared_ptr<BackgroundTransport> remote,
+                                             CopyBytes copy)
     : Transport(remote->rank(), remote->size()),
       segment_(std::move(segment)),
       neighbours_(std::move(neighbours)),
       localRankOf_(size(), -1),
-      remote_(std::move(remote)) {
+      remote_(std::move(remote)),
+      copy_(copy) {
   for (int localPeer = 0; localPeer < segment_->localSize(); ++localPeer) {
     localRankOf_.at(neighbours_.at(localPeer)) = localPeer;
   }
 }
 
 Transport::Traits SharedMemoryTransport::traits() const {
-  return {.interruptible = segment_->localSize() == size() && memory_ == Memory::Allocated};
+  const bool all = segment_->localSize() == size() && memory_ == Memory::Allocated;
+  return {.interruptible = all, .allInSharedMemory = all, .overSockets = !all, .lendsMemory = true};
 }
 
-bool SharedMemoryTransport::hasMemory() {
-  if (memory_ == Memory::NotYet) {
-    const int allocator = segment_->allocateOnce();
-    await([&] { return segment_->allocationEnded(); },
-          [&](int localPeer) { return localPeer == allocator; });
-    memory_ = segment_->layOut() ? Memory::Allocated : Memory::TooLittle;
-  }
-  return memory_ == Memory::Allocated;
-}
-
-void SharedMemoryTransport::exchange(Messages sends, Messages receives) {
-  const bool shares = hasMemory();
-  std::vector<Transfer> local;
-  const auto split = [&](Messages messages, bool outgoing) {
-    std::vector<Message> remote;
-    for (const Message& message : messages) {
-      if (const int localPeer = localRankOf_[message.peer]; shares && localPeer >= 0) {
-        local.push_back({message, localPeer, outgoing});
-      } else {
-        remote.push_back(message);
-      }
-    }
-    return remote;
-  };
-  const std::vector<Message> remoteSends = split(sends, true);
-  const std::vector<Message> remoteReceives = split(receives, false);
-  remote_->setWaitLimits(waitLimits());
-  remote_->exchangeWhile(remoteSends, remoteReceives, [&] { pump(local); });
-}
-
-void SharedMemoryTransport::pump(std::vector<Transfer>& transfers) {
-  std::vector<char> taken;
-  while (!transfers.empty()) {
-    // Only the first unfinished transfer of each pipe may move.
-    taken.assign(2 * neighbours_.size(), 0);
-    bool moved = false;
-    for (Transfer& transfer : transfers) {
-      if (std::exchange(taken[2 * transfer.localPeer + (transfer.outgoing ? 1 : 0)], 1) == 0) {
-        moved = advance(transfer) || moved;
-      }
-    }
-    std::erase_if(transfers, std::mem_fn(&Transfer::finished));
-    if (!moved) {
-      await(
-          [&] {
-            return std::ranges::any_of(transfers, [&](auto& each) { return room(each) > 0; });
-          },
-          [&](int localPeer) {
-            return std::ranges::count(transfers, localPeer, &Transfer::localPeer) > 0;
-          });
-    }
-  }
-}
-
-int64_t SharedMemoryTransport::room(const Transfer& transfer) const {
-  const int own = segment_->localRank();
-  const Pipe& pipe = transfer.outgoing ? segment_->pipe(own, transfer.localPeer)
-                                       : segment_->pipe(transfer.localPeer, own);
-  const int64_t filled = pipe.written - pipe.read;
-  return transfer.outgoing ? segment_->pipeBytes() - filled : filled;
-}
-
-bool SharedMemoryTransport::advance(Transfer& transfer) {
-  const int from = transfer.outgoing ? segment_->localRank() : transfer.localPeer;
-  const int to = transfer.outgoing ? transfer.localPeer : segment_->localRank();
-  Pipe& pipe = segment_->pipe(from, to);
-  std::atomic<int64_t>& counter = transfer.outgoing ? pipe.written : pipe.read;
-  const int64_t begin = counter;
-  const int64_t end = begin + std::min(room(transfer), kStride);
-
-  int64_t at = begin;
-  const auto move = [&](void* own, int64_t most) {
-    const int64_t offset = at % segment_->pipeBytes();
-    void* shared = segment_->pipeData(from, to) + offset;
-    const int64_t bytes = std::min({most, end - at, segment_->pipeBytes() - offset});
-    std::memcpy(transfer.outgoing ? shared : own, transfer.outgoing ? own : shared, bytes);
-    at += (bytes + kCacheLine - 1) / kCacheLine * kCacheLine;
-    return bytes;
-  };
-  if (at < end && !std::exchange(transfer.announced, true)) {
-    move(&transfer.length, sizeof(transfer.length));
-    if (transfer.length > transfer.message.bytes) {
-      throw std::runtime_error("a message from rank " + std::to_string(transfer.message.peer) +
-                               " is longer than expected");
-    }
-  }
-  while (at < end && !transfer.finished()) {
-    transfer.done += move(transfer.message.data + transfer.done, transfer.length - transfer.done);
-  }
-  if (at > begin) {
-    counter = at;
-    segment_->wake(transfer.localPeer);
-  }
-  return at > begin;
-}
-
-std::byte* SharedMemoryTransport::bufferOf(int rank) {
-  return localRankOf_[rank] >= 0 ? segment_->buffer(localRankOf_[rank]) : nullptr;
-}
-
-void SharedMemoryTransport::barrier(std::span<const int> ranks) {
-  const int own = segment_->localRank();
-  for (const int rank : ranks) {
-    if (const int localPeer = localRankOf_[rank]; localPeer != own) {
-      ++segment_->pipe(own, localPeer).barriers;
-      segment_->wake(localPeer);
-    }
-  }
-  const auto lagging = [&](int localPeer) {
-    return localPeer != own &&
-           segment_->pipe(localPeer, own).barriers < segment_->pipe(own, localPeer).barriers;
-  };
-  await(
-      [&] {
-        return std::ranges::none_of(ranks, [&](int rank) { return lagging(localRankOf_[rank]); });
-      },
-      lagging);
-}
-
-void SharedMemoryTransport::await(const std::function<bool()>& ready,
-                                  const std::function<bool(int)>& lagging) {
-  const auto begin = Clock::now();
-  const auto check = [&] {
+void SharedMemoryTransport::awaitAllocation(const WaitLimits& limits) {
+  const int allocator = segment_->allocateOnce();
+  for (const auto begin = Clock::now(); !segment_->allocationEnded();) {
     const auto waited = Clock::now() - begin;
-    waitLimits().allowInterrupt(waited);
+    const bool gone = segment_->gone(allocator);
     if (segment_->gone(segment_->localRank())) {
       throw Error({Failure::Kind::Disconnected});
     }
+    if ((gone || waited > limits.timeout) && !segment_->allocationEnded()) {
+      const std::vector who{neighbours_[allocator]};
+      throw Error(gone ? Failure{Failure::Kind::PeerLost, who} : timedOut(limits.timeout, who));
+    }
+    pause(waited);
+  }
+}
+
+bool SharedMemoryTransport::hasMemory() {
+  if (memory_ != Memory::NotYet) {
+    return memory_ == Memory::Allocated;
+  }
+  awaitAllocation(waitLimits());
+  pipes_ = std::make_unique<Pipes>(*segment_, kScheduleLane);
+  local_ = std::make_unique<LocalExchange>(*segment_, *pipes_, peerMemory_, copy_);
+  if (pipes_->slotBytes() == 0) {
+    memory_ = Memory::TooLittle;
+    return false;
+  }
+  mapPagesNow(segment_->buffer(0).data(), segment_->localSize() * bufferBytes());
+  bool readsHeaps = true;
+  for (int localPeer = 0; localPeer < segment_->localSize() && readsHeaps; ++localPeer) {
+    readsHeaps =
+        localPeer == segment_->localRank() || (segment_->member(localPeer).process != 0 &&
+                                               peerMemory_.inHeap(localPeer, 0, 0) != nullptr);
+  }
+  segment_->member(segment_->localRank()).readsHeaps = readsHeaps;
+  memory_ = Memory::Allocated;
+  return true;
+}
+
+std::shared_ptr<Mailbox> SharedMemoryTransport::mailbox(std::chrono::milliseconds timeout) {
+  if (segment_->localSize() != size()) {
+    return {};  // a receive from any rank could not listen to both
+  }
+  if (!segment_->allocationEnded()) {
+    awaitAllocation({timeout});
+  }
+  std::call_once(mailboxMade_, [&] {
+    if (Pipes pipes(*segment_, kMailLane); pipes.slotBytes() > 0) {
+      mailbox_ = std::make_shared<Mailbox>(segment_, std::move(pipes), copy_);
+    }
+  });
+  return mailbox_;
+}
+
+void SharedMemoryTransport::split(Messages sends, Messages receives, Mode mode) {
+  const bool shares = hasMemory();
+  local_->begin(mode);
+  remoteSends_.clear();
+  remoteReceives_.clear();
+  receives_.assign(receives.begin(), receives.end());
+  for (const Message& message : sends) {
+    const int localPeer = shares ? localRankOf_[message.peer] : -1;
+    localPeer >= 0 ? local_->send(message, localPeer) : remoteSends_.push_back(message);
+  }
+  for (Message& message : receives_) {
+    const int localPeer = shares ? localRankOf_[message.peer] : -1;
+    localPeer >= 0 ? local_->receive(message, localPeer) : remoteReceives_.push_back(message);
+  }
+}
+
+template <class Local>
+void SharedMemoryTransport::runBesideRemote(const Local& local) {
+  try {
+    if (remoteSends_.empty() && remoteReceives_.empty()) {
+      local();
+    } else {
+      remote_->setWaitLimits(waitLimits());
+      remote_->exchangeWhile(remoteSends_, remoteReceives_, local);
+    }
+  } catch (...) {
+    if (local_->lends()) {
+      segment_->leave();  // before the caller can reuse that memory
+    }
+    throw;
+  }
+}
+
+template <class Unfinished>
+void SharedMemoryTransport::pump(const Unfinished& unfinished) {
+  const auto advance = [this] {
+    const bool sent = local_->advanceSends();
+    return local_->advanceReceives() || sent;
+  };
+  while (unfinished()) {
+    if (!advance()) {
+      await(
+          advance, [this](int localPeer) { return local_->awaits(localPeer); },
+          local_->sending() ? Doorbell::kRoom : Doorbell::kArrival);
+    }
+  }
+}
+
+void SharedMemoryTransport::exchange(Messages sends, Messages receives) {
+  split(sends, receives, receives.empty() ? Mode::Plain : Mode::Busy);
+  runBesideRemote([this] { pump([this] { return local_->sending() || local_->receiving(); }); });
+}
+
+void SharedMemoryTransport::exchangeBeside(Messages sends, Messages receives,
+                                           const std::function<bool()>& chore) {
+  split(sends, receives, Mode::Busy);
+  runBesideRemote([&] {
+    // In turns, so that what is both sent and worked on is read from memory once.
+    for (bool more = true; more; local_->advanceReceives()) {
+      local_->advanceSends();
+      more = chore();
+    }
+    pump([this] { return local_->sending() || local_->receiving(); });
+  });
+}
+
+void SharedMemoryTransport::exchangeInPlace(Messages sends, Messages receives,
+                                            const std::function<void(Messages)>& use) {
+  split(sends, receives, Mode::InPlace);
+  if (!remoteSends_.empty() || !remoteReceives_.empty()) {
+    Transport::exchangeInPlace(sends, receives, use);
+    return;
+  }
+  runBesideRemote([&] {
+    local_->advanceSends();
+    pump([this] { return local_->receiving(); });
+    use(receives_);
+    local_->letGo();
+    pump([this] { return local_->sending(); });
+  });
+}
+
+std::byte* SharedMemoryTransport::bufferOf(int rank) {
+  return localRankOf_[rank] >= 0 ? segment_->buffer(localRankOf_[rank]).data() : nullptr;
+}
+
+void SharedMemoryTransport::barrier(std::span<const int> ranks) {
+  for (const int peer : ranks) {
+    if (peer != rank()) {
+      pipes_->arrive(localRankOf_[peer]);
+    }
+  }
+  const auto lagging = [this](int localPeer) {
+    return localPeer != segment_->localRank() && !pipes_->hasArrived(localPeer);
+  };
+  const auto ready = [&] {
+    return std::ranges::none_of(ranks, [&](int peer) { return lagging(localRankOf_[peer]); });
+  };
+  if (!ready()) {
+    await(std::cref(ready), lagging, Doorbell::kArrival);
+  }
+}
+
+int SharedMemoryTransport::threads(std::span<const int> ranks) const {
+  int fewest = std::numeric_limits<int>::max();
+  for (const int peer : ranks) {
+    fewest = std::min(fewest, segment_->cores().threadsOf(localRankOf_[peer]));
+  }
+  return fewest;
+}
+
+bool SharedMemoryTransport::lend(std::span<const int> ranks, const std::byte* data, int64_t bytes) {
+  const bool readable = data != nullptr && std::ranges::all_of(ranks, [&](int peer) {
+                          return peer == rank() || segment_->member(localRankOf_[peer]).readsHeaps;
+                        });
+  const int64_t offset = readable ? SharedHeap::ofProcess().offsetOf(data, bytes).value_or(-1) : -1;
+  if (std::atomic<int64_t>& lent = segment_->member(segment_->localRank()).lent; lent != offset) {
+    lent = offset;
+  }
+  return offset >= 0;
+}
+
+const std::byte* SharedMemoryTransport::lentBy(int rank, int64_t bytes) {
+  const int64_t offset = segment_->member(localRankOf_[rank]).lent;
+  const std::byte* data =
+      offset < 0 ? nullptr : peerMemory_.inHeap(localRankOf_[rank], offset, bytes);
+  if (offset >= 0 && data == nullptr) {
+    throw std::runtime_error("out of address space to map a tensor of rank " +
+                             std::to_string(rank));
+  }
+  return data;
+}
+
+void SharedMemoryTransport::checkStillLent(int rank) const {
+  if (segment_->leftMeanwhile(localRankOf_[rank])) {
+    throw Error({Failure::Kind::PeerLost, {rank}});
+  }
+}
+
+void SharedMemoryTransport::await(const std::function<bool()>& ready,
+                                  const std::function<bool(int)>& lagging, Doorbell::News awaited) {
+  if (segment_->cores().spinUntil(ready, lagging, waitLimits().background)) {
+    return;
+  }
+  const auto begin = Clock::now();
+  bool came = false;  // asking may move data, so a yes must not be lost
+  const auto isReady = [&] { return came = came || ready(); };
+  const auto check = [&] {
+    const auto waited = Clock::now() - begin;
+    waitLimits().allowInterrupt(waited);
+    if (segment_->member(segment_->localRank()).left) {
+      throw Error({Failure::Kind::Disconnected});
+    }
     for (int localPeer = 0; localPeer < segment_->localSize(); ++localPeer) {
+      // Asking the kernel takes longer than most waits.
+      const bool gone = lagging(localPeer) && (waited > std::chrono::milliseconds(10)
+                                                   ? segment_->gone(localPeer)
+                                                   : segment_->member(localPeer).left.load());
       // A rank may have done its part just before it left, so that is looked at last.
-      const bool gone = lagging(localPeer) && segment_->gone(localPeer);
-      if ((gone || waited > waitLimits().timeout) && lagging(localPeer) && !ready()) {
+      if ((gone || waited > waitLimits().timeout) && !isReady() && lagging(localPeer)) {
         const std::vector who{neighbours_[localPeer]};
         throw Error(gone ? Failure{Failure::Kind::PeerLost, who}
                          : timedOut(waitLimits().timeout, who));
       }
     }
+    return !came;
   };
-  segment_->await(ready, check, waitLimits().background);
+  segment_->doorbell(segment_->localRank(), kScheduleLane).sleepUntil(isReady, check, awaited);
 }
 
 void SharedMemoryTransport::disconnect() {

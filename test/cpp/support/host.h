@@ -4,9 +4,11 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <cmath>
 #include <future>
 #include <numeric>
 
+#include "kernels/cpu/loops.h"
 #include "transport/shared_memory/shared_memory_transport.h"
 
 namespace adasum::test {
@@ -22,7 +24,34 @@ struct Remote final : BackgroundTransport {
     moving.get();
   }
 
+  Traits traits() const override { return {.overSockets = true}; }
+
   Transport& inner;
+};
+
+// Bytes in the shared heap, or in ordinary memory.
+class Memory {
+ public:
+  Memory(int64_t bytes, bool inHeap)
+      : inHeap_(inHeap ? SharedHeap::ofProcess().allocate(bytes + SharedHeap::kFewestBytes)
+                       : nullptr),
+        ordinary_(inHeap ? 0 : bytes),
+        bytes_(inHeap ? inHeap_.get() + kCacheLine : ordinary_.data(), bytes) {}
+
+  std::span<std::byte> bytes() const { return bytes_; }
+  template <class T>
+  std::span<T> as() const {
+    return {reinterpret_cast<T*>(bytes_.data()), bytes_.size() / sizeof(T)};
+  }
+
+ private:
+  struct Release {
+    void operator()(std::byte* data) const { SharedHeap::ofProcess().release(data); }
+  };
+
+  std::unique_ptr<std::byte, Release> inHeap_;
+  std::vector<std::byte> ordinary_;
+  std::span<std::byte> bytes_;
 };
 
 // The first `sharers` ranks share a host.
@@ -36,13 +65,16 @@ class Host {
 
   std::shared_ptr<Transport> join(Transport& inner) const {
     auto remote = std::make_shared<Remote>(inner);
-    const int sharers = static_cast<int>(neighbours_.size());
-    if (inner.rank() >= sharers) {
+    if (inner.rank() >= std::ssize(neighbours_)) {
       return remote;
     }
-    return std::make_shared<SharedMemoryTransport>(
-        std::make_shared<SharedSegment>(dup(file_), inner.rank(), sharers, bytesPerRank_),
-        neighbours_, remote);
+    return std::make_shared<SharedMemoryTransport>(segment(inner.rank()), neighbours_, remote,
+                                                   copyBytes);
+  }
+
+  std::shared_ptr<SharedSegment> segment(int rank, double cpuQuota = INFINITY) const {
+    return std::make_shared<SharedSegment>(dup(file_), rank, neighbours_.size(), cpuQuota,
+                                           bytesPerRank_);
   }
 
  private:

@@ -1,6 +1,9 @@
 """Takes over the reductions of `fully_shard`, over shards and replicas together."""
 
+import math
 import weakref
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +13,7 @@ from torch_adasum import _compat
 from torch_adasum._attach.channel import MeshChannel
 from torch_adasum._attach.part import Part
 from torch_adasum._attach.stretch import Layer
+from torch_adasum._native import C
 
 
 class _Entry(NamedTuple):
@@ -41,8 +45,17 @@ class FsdpPart(Part):
 
     def install(self, channel: MeshChannel, layers: list[Layer]) -> None:
         _compat.redirect_fsdp_reductions(_entries.__contains__, _reduce)
+        if self.owner.device.type == "cpu":
+            _compat.allocate_fsdp_buffers(self.owner, partial(_allocate, channel.backend))
         for key, layer in zip(self._keys, layers, strict=True):
             _entries[key] = _Entry(channel, layer, len(self.column))
+
+
+def _allocate(
+    backend: C.Backend, size: Sequence[int], *, dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    """In shared memory, where the host's other ranks read it without a copy."""
+    return backend.allocate_tensor(math.prod(size), dtype=dtype, device=device)
 
 
 def _reduce(

@@ -16,7 +16,7 @@ from torch_adasum._native import C
 from torch_adasum._options import Options, resolve
 
 # Goes up when the messages, the shared segment or the order of sums change.
-_PROTOCOL = 3
+_PROTOCOL = 4
 _SHARED_SETTINGS = ["protocol version", "algorithm", "transport", "shared_memory", "ranks_per_node"]
 
 
@@ -79,7 +79,7 @@ def _connect(store: dist.Store, spec: GroupSpec) -> tuple[C.Membership, GroupSpe
 
     if options.transport == "mpi":
         mpi_ranks = [each["mpi_rank"] for each in settings]
-        library, transport = mpi.connect(mpi_ranks, spec.name, spec.timeout)
+        library, transport = mpi.connect(mpi_ranks, spec.name)
     else:
         library, transport = gloo.connect(
             store, spec.rank, hosts, spec.timeout, bool(options.shared_memory)

@@ -45,14 +45,14 @@ def rank() -> int:
     return int(_module().start()[0])
 
 
-def connect(ranks: list[int], name: str, timeout: timedelta) -> tuple[Any, C.Transport]:
+def connect(ranks: list[int], name: str) -> tuple[Any, C.Transport]:
     if len(set(ranks)) < len(ranks):
         raise RuntimeError(
             f"adasum: the group's members have the MPI ranks {ranks}; one mpirun must start each "
             "of them directly"
         )
     # Every MPI allows tags up to 32767.
-    library, transport = _module().connect(ranks, zlib.crc32(name.encode()) % 32768, timeout)
+    library, transport = _module().connect(ranks, zlib.crc32(name.encode()) % 32768)
     return library, transport
 
 

@@ -11,6 +11,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
+from torch_adasum._group.cgroup import cpu_quota
 from torch_adasum._native import C
 
 
@@ -25,7 +26,7 @@ def share(
             name = f"adasum-{secrets.token_hex(8)}"
             file = os.memfd_create(name)
             os.fchmod(file, 0o600)
-            segment = C.SharedSegment(file, local_rank, local_size)
+            segment = C.SharedSegment(file, local_rank, local_size, cpu_quota())
             offer = f"{name} /proc/{os.getpid()}/fd/{file}"
     if local_rank == 0:
         store.set("offer", offer)
@@ -35,7 +36,9 @@ def share(
         with contextlib.suppress(OSError, RuntimeError):
             # In another container, that path is some other process's file.
             if name and name in os.readlink(path):
-                segment = C.SharedSegment(os.open(path, os.O_RDWR), local_rank, local_size)
+                segment = C.SharedSegment(
+                    os.open(path, os.O_RDWR), local_rank, local_size, cpu_quota()
+                )
 
     votes = [f"mapped/{each}" for each in range(local_size)]
     store.set(votes[local_rank], "no" if segment is None else "yes")

@@ -1,4 +1,4 @@
-"""`python -m torch_adasum.bench`: Adasum beside the stock backend's SUM, in the same run."""
+"""`python -m torch_adasum.bench`: our calls beside the stock backend's, in the same run."""
 
 import argparse
 import json
@@ -10,10 +10,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from torch_adasum import ADASUM, Options, _compat, grouped_all_reduce
+from torch_adasum import Options
 from torch_adasum._group import mpi, registry
 from torch_adasum._native import C
-from torch_adasum.bench import _arguments, _check, _layers
+from torch_adasum.bench import _adasum, _arguments, _case, _standard
 from torch_adasum.bench._timing import median_seconds
 
 HEADER = (
@@ -26,65 +26,54 @@ ROW = (
 )
 
 
-def measure(
-    arguments: argparse.Namespace, size: int, groups: dict[str, Any], device: torch.device
+def rows_of(
+    arguments: argparse.Namespace,
+    collective: str,
+    size: int,
+    groups: dict[str, Any],
+    device: torch.device,
 ) -> list[dict[str, Any]]:
-    ranks, count = dist.get_world_size(), size // arguments.dtype.itemsize
-    lengths = _layers.cut(count, arguments.layers)
-    own = _check.inputs_of(dist.get_rank(), count, arguments.dtype).to(device)
-    bucket = own.clone()
-    layers: list[torch.Tensor] = [
-        each.clone() if arguments.separate else each for each in bucket.split(lengths)
-    ]
-
-    def restore() -> None:
-        bucket.copy_(own)
-        if arguments.separate:
-            _compat.foreach_copy_(layers, own.split(lengths))
-
-    def call(name: str) -> None:
-        if name == "sum":
-            dist.all_reduce(bucket, group=groups[name])  # always its best case, one flat tensor
-        elif len(layers) == 1:
-            dist.all_reduce(layers[0], ADASUM, groups[name])
-        else:
-            grouped_all_reduce(layers, ADASUM, groups[name])
-
-    calls = {name: partial(call, name) for name in groups}
+    """`groups` has the stock backend's first."""
+    *_, ours = groups.values()
+    empty = _case.allocator(arguments.dtype, device, ours if arguments.shared else None)
+    count = size // arguments.dtype.itemsize
+    if collective == "adasum":
+        case = _adasum.case(count, empty, arguments.layers, arguments.separate)
+    else:
+        case = _standard.case(collective, count, empty)
+    calls = {name: partial(case.call, group) for name, group in groups.items()}
     repeats = max(1, min(10, (1 << 20) // size))
-    seconds = median_seconds(calls, arguments.iters, arguments.warmup_iters, repeats, restore)
+    seconds = median_seconds(calls, arguments.iters, arguments.warmup_iters, repeats, case.restore)
 
-    inputs = [
-        _check.inputs_of(rank, count, arguments.dtype).split(lengths) for rank in range(ranks)
-    ]
     rows = []
     for name, group in groups.items():
-        restore()
+        case.restore()
         calls[name]()
-        backend = None if name == "sum" else registry.backend_of(group)
-        nodes = registry.spec_of(backend).nodes if backend else []
-        wrong = torch.tensor(0)
-        for result, *each in zip(
-            layers if backend else bucket.split(lengths), *inputs, strict=True
-        ):
-            wrong += _check.count_wrong(result, _check.expected(name, each, nodes), ranks)
+        wrong = torch.tensor(case.count_wrong(group))
         dist.all_reduce(wrong)
-        scratch = torch.tensor(backend.scratch_bytes() if backend else 0)
+        stock = name == "stock"
+        scratch = torch.tensor(0 if stock else registry.backend_of(group).scratch_bytes())
         dist.all_reduce(scratch, dist.ReduceOp.MAX)
-        bandwidth = bucket.nbytes / seconds[name] / 1e9
+        nbytes = case.count * arguments.dtype.itemsize
+        bandwidth = nbytes / seconds[name] / 1e9
+        if collective == "adasum":
+            label = f"{dist.get_backend(group)}-sum" if stock else name
+        else:
+            label = dist.get_backend(group)
         rows.append(
             {
-                "size": bucket.nbytes,
-                "count": count,
+                "collective": collective,
+                "size": nbytes,
+                "count": case.count,
                 "type": str(arguments.dtype).removeprefix("torch."),
-                "layers": len(lengths),
-                "algorithm": name if backend else f"{dist.get_backend(group)}-sum",
+                "layers": case.layers,
+                "algorithm": label,
                 "time_us": seconds[name] * 1e6,
                 "algbw": bandwidth,
-                "busbw": bandwidth * 2 * (ranks - 1) / ranks,
+                "busbw": bandwidth * case.bus_factor,
                 "wrong": int(wrong),
-                "over_stock": seconds[name] / seconds["sum"],
-                "scratch": int(scratch) / bucket.nbytes,
+                "over_stock": seconds[name] / seconds["stock"],
+                "scratch": int(scratch) / nbytes,
             }
         )
     return rows
@@ -108,7 +97,7 @@ def main() -> None:
         device = torch.device("cuda", local_rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
 
-    groups = {"sum": dist.new_group(backend="nccl" if device.type == "cuda" else "gloo")}
+    groups = {"stock": dist.new_group(backend="nccl" if device.type == "cuda" else "gloo")}
     for each in options:
         group: Any = dist.new_group(backend="adasum", pg_options=each)
         groups[str(registry.spec_of(registry.backend_of(group)).options.algorithm)] = group
@@ -119,13 +108,17 @@ def main() -> None:
             f"# {dist.get_world_size()} ranks, {device.type}, {C.instruction_set()}, "
             f"torch {torch.__version__}, layers: {arguments.layers}, medians of {arguments.iters}"
         )
-        print(HEADER, flush=True)
     rows = []
-    for size in arguments.sizes:
-        for row in measure(arguments, size, groups, device):
-            rows.append(row)
-            if leader:
-                print(ROW.format(**row), flush=True)
+    for collective in arguments.collective:
+        # Only Adasum has algorithms to compare.
+        chosen = groups if collective == "adasum" else dict(list(groups.items())[:2])
+        if leader:
+            print(f"# {collective}\n{HEADER}", flush=True)
+        for size in arguments.sizes:
+            for row in rows_of(arguments, collective, size, chosen, device):
+                rows.append(row)
+                if leader:
+                    print(ROW.format(**row), flush=True)
     if leader and arguments.json:
         arguments.json.write_text(json.dumps(rows, indent=1))
     dist.destroy_process_group()

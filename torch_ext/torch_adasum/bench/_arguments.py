@@ -8,7 +8,9 @@ from pathlib import Path
 import torch
 
 from torch_adasum.bench._layers import MODELS
+from torch_adasum.bench._standard import COLLECTIVES
 
+_COLLECTIVES = ["adasum", *COLLECTIVES]
 DTYPES = {
     **dict.fromkeys(["float16", "half", "fp16"], torch.float16),
     **dict.fromkeys(["bfloat16", "bf16"], torch.bfloat16),
@@ -44,10 +46,17 @@ def _layers(text: str) -> str:
     return name
 
 
+def _collective(text: str) -> str:
+    spellings = {name.replace("_", ""): name for name in [*_COLLECTIVES, "all"]}
+    if (name := re.sub(r"[-_ ]", "", _word(text))) not in spellings:
+        raise argparse.ArgumentTypeError(f"must be all, or one of {_COLLECTIVES}")
+    return spellings[name]
+
+
 def parse(words: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m torch_adasum.bench",
-        description="Times Adasum beside the stock backend's SUM. Use torchrun or mpirun.",
+        description="Times our calls beside the stock backend's. Use torchrun or mpirun.",
     )
     add = parser.add_argument
     add("-b", "--minbytes", type=size_in_bytes, help="default: 4K, or a model's true size")
@@ -56,6 +65,15 @@ def parse(words: list[str] | None = None) -> argparse.Namespace:
     add("-n", "--iters", type=_at_least(1), default=20)
     add("-w", "--warmup-iters", "--warmup_iters", type=_at_least(0), default=3)
     add("-d", "--datatype", type=_word, choices=DTYPES, default="float32")
+    add(
+        "-c",
+        "--collective",
+        type=_collective,
+        nargs="+",
+        default=["adasum"],
+        help=f"one or more of {', '.join(_COLLECTIVES)}, or all",
+    )
+    add("--shared", action="store_true", help="allocate the tensors in shared memory")
     add("--layers", type=_layers, default="1", help="a number of equal layers, resnet50 or bert")
     add("--separate", action="store_true", help="allocate each layer apart, not in one bucket")
     add("--algorithm", type=_word, nargs="+", default=[None], help="one or more to compare")
@@ -65,6 +83,8 @@ def parse(words: list[str] | None = None) -> argparse.Namespace:
     arguments = parser.parse_args(words)
 
     arguments.dtype = DTYPES[arguments.datatype]
+    if "all" in arguments.collective:
+        arguments.collective = _COLLECTIVES
     first, last = arguments.minbytes, arguments.maxbytes
     if first is None and last is None and arguments.layers in MODELS:
         first = sum(MODELS[arguments.layers]) * arguments.dtype.itemsize

@@ -1,0 +1,57 @@
+// Who moves the letters. A thread that waits for one *helps*, which spares it two hand-offs. While
+// nobody helps, the mailbox's own thread does the work. Waking that for each letter would cost more
+// than most letters take, so it looks in every millisecond for as long as the mailbox is in use.
+#pragma once
+
+#include <condition_variable>
+#include <thread>
+
+#include "transport/shared_memory/letters.h"
+
+namespace adasum {
+
+class Mailbox {
+ public:
+  Mailbox(std::shared_ptr<SharedSegment> segment, Pipes pipes, CopyBytes copy);
+  ~Mailbox() { join(); }
+  Mailbox(const Mailbox&) = delete;
+  Mailbox& operator=(const Mailbox&) = delete;
+
+  // Its `done` runs on any thread, and may do so before this returns. The peer is not this rank.
+  void add(Letter letter);
+  // Moves letters until `ended`, but not past the deadline, and not once it would have to sleep.
+  // What is left goes on at once in the background.
+  void help(const std::function<bool()>& ended, int peer, Clock::time_point deadline);
+
+  // Fails all unfinished letters, now and later.
+  void cancel();
+  // No letter may be added afterwards.
+  void join();
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+
+  bool advance();
+  // Unlocks.
+  void reportEnded(Lock& lock);
+  void serve();
+  void work();
+  void failThoseOfLostPeers();
+  void wakeThread();
+
+  std::shared_ptr<SharedSegment> segment_;
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  Letters letters_;
+  std::atomic<int64_t> unfinished_ = 0;
+  std::atomic<int> helpers_ = 0;
+  std::atomic<bool> helped_ = false;  // since the thread last looked in
+  std::atomic<bool> stopping_ = false;
+  Clock::time_point lastAdded_;
+  bool looksIn_ = false;
+  bool calledFor_ = false;
+  bool cancelled_ = false;
+  std::thread thread_;
+};
+
+}  // namespace adasum
