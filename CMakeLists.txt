@@ -57,9 +57,9 @@ endfunction()
 
 add_loops(portable kPortableLoops)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_loops(avx2 kAvx2Loops -mavx2 -mfma -mf16c)
+  add_loops(avx2 kAvx2Loops -mavx2 -mfma -mf16c -mprfchw)
   # GCC 12 warns about its own AVX-512 headers.
-  add_loops(avx512 kAvx512Loops -mavx512f -mfma -mf16c $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+  add_loops(avx512 kAvx512Loops -mavx512f -mfma -mf16c -mprfchw $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 endif()
 
 if(ADASUM_TORCH_DIR)

@@ -25,7 +25,7 @@ CXX_FILES := $(shell find csrc test -regex '.*\.\(cpp\|h\|inc\|cu\|cuh\)')
 .PHONY: demo test lint format bench conformance test-gpu test-versions test-install packages
 .PHONY: test-multinode test-sanitizers test-arm convergence convergence-attach soak FORCE
 .PHONY: convergence-local slow-link checks build-core run-test run-cpp-tests run-python-tests run-lint
-.PHONY: simulated-gpu run-gpu-tests check-sass host-work test-mutations
+.PHONY: simulated-gpu run-gpu-tests check-sass host-work test-mutations peers crowded
 ifndef PARALLEL
 .NOTPARALLEL:
 endif
@@ -86,6 +86,19 @@ format: $(VENV)/.lint
 
 bench: $(VENV)/.package $(VENV)/.test
 	$(TORCHRUN) --nproc-per-node 2 -m torch_adasum.bench
+
+# Outside .venv, where the trainers' tests would pick DeepSpeed up.
+build/peers/deepspeed: | $(VENV)/.torch
+	DS_ACCELERATOR=cpu $(PIP) --no-build-isolation --no-deps --target build/peers deepspeed
+
+build/mpich:
+	micromamba create --quiet --yes --prefix $(abspath $@) --channel conda-forge mpich
+
+peers: packages $(VENV)/.package $(VENV)/.test build/peers/deepspeed build/mpich
+	tools/on-loopback python benchmarks/collectives --mpich build/mpich --deepspeed build/peers/deepspeed
+
+crowded: $(VENV)/.package
+	OMP_NUM_THREADS=1 tools/on-loopback python benchmarks/crowded.py
 
 convergence: $(VENV)/.package $(VENV)/.plots
 	@tools/need-packages dataset-fashion-mnist

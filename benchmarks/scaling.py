@@ -1,4 +1,4 @@
-"""How Adasum's cost grows with the payload, and what an idle group costs. Use torchrun."""
+"""How a call's cost grows with the payload, and what an idle group costs. Use torchrun."""
 
 import time
 from collections import Counter
@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 
 from torch_adasum import ADASUM, grouped_all_reduce
+from torch_adasum._group.registry import backend_of
+from torch_adasum.bench import _standard
 from torch_adasum.bench._timing import median_seconds
 
 IDLE_SECONDS = 5
@@ -19,12 +21,16 @@ def say(text):
         print(text, flush=True)
 
 
-def compare(shapes):
-    calls = {
-        name: partial(grouped_all_reduce, torch.randn(shape).unbind(), ADASUM)
-        for name, shape in shapes.items()
-    }
-    (small, few), (large, many) = median_seconds(calls, rounds=21, warmup=2).items()
+def adasum_of(*shape):
+    return partial(grouped_all_reduce, torch.randn(shape).unbind(), ADASUM)
+
+
+def standard(name, mebibytes):
+    return partial(_standard.case(name, mebibytes << 18, torch.empty).call, None)
+
+
+def compare(calls):
+    (small, few), (large, many) = median_seconds(calls, rounds=7, warmup=1).items()
     say(f"{small}: {few * 1e3:.1f} ms, {large}: {many * 1e3:.1f} ms, {many / few:.1f} times")
 
 
@@ -38,8 +44,11 @@ def nanoseconds_by_thread():
 
 def main():
     dist.init_process_group("adasum")
-    compare({"64 MiB": (1, 16 << 20), "640 MiB": (1, 160 << 20)})
-    compare({"1,000 layers": (1_000, 1024), "10,000 layers": (10_000, 1024)})
+    compare({"64 MiB": adasum_of(1, 16 << 20), "640 MiB": adasum_of(1, 160 << 20)})
+    compare({"1,000 layers": adasum_of(1_000, 1024), "10,000 layers": adasum_of(10_000, 1024)})
+    for name in _standard.COLLECTIVES[:-1]:
+        compare({f"{name} of {size} MiB": standard(name, size) for size in (64, 640)})
+    say(f"scratch: {backend_of(None).scratch_bytes() / 2**20:.1f} MiB")
 
     dist.all_reduce(torch.ones(1), ADASUM, async_op=True).wait()  # starts the progress thread
     before = nanoseconds_by_thread()

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <vector>
+
 #include "kernels/device.h"
 #include "transport/transport.h"
 
@@ -20,6 +22,11 @@ struct Context {
   Scratch inbox;   // other ranks' inputs
   Scratch flat;    // the payload in one piece; schedules leave it alone if the payload already is
   Scratch tables;  // Gram records and coefficients
+
+  // Lists for a standard call's round, kept to spare small calls their allocation.
+  std::vector<Message> sends;
+  std::vector<Message> receives;
+  std::vector<Copy> copies;
 };
 
 class Mesh;

@@ -25,7 +25,9 @@ class Pieces {
   // Whole tiles, so that the size changes no sum's order. Zero if the buffers are too small.
   static int64_t bytesFor(const SharedBuffers& buffers, const Stage& stage, int threads = 1) {
     const int64_t room = buffers.bufferBytes() / kFewestSlots / (std::ssize(stage.inputs) - 1);
-    return std::min(room / kCpuTileBytes * kCpuTileBytes, threads * kMostBytesPerThread);
+    // One thread does best on a piece that stays in its cache. Several need more to pay for waking.
+    const int64_t tiles = threads == 1 ? 1 : kTilesPerThread * threads;
+    return std::min(room / kCpuTileBytes, tiles) * kCpuTileBytes;
   }
 
   Pieces(SharedBuffers& buffers, const Stage& stage, const Payload& payload, int threads)
@@ -63,7 +65,7 @@ class Pieces {
   }
 
  private:
-  static constexpr int64_t kMostBytesPerThread = 256 << 10;
+  static constexpr int64_t kTilesPerThread = 2;
   // While one rank offers a piece, another may still combine the last and collect the one before.
   static constexpr int64_t kFewestSlots = 3;
 

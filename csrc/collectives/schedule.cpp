@@ -13,7 +13,7 @@ Plan planAdasum(Algorithm algorithm, int rank, const std::vector<int>& nodeOfRan
              : planTree(rank, static_cast<int>(nodeOfRank.size()), radix);
 }
 
-const int64_t kWholeInSharedBytes = getenv("WH") ? atol(getenv("WH")) : 8 << 10;
+constexpr int64_t kWholeInSharedBytes = 8 << 10;
 constexpr int64_t kBatchBytes = 3 << 20;
 
 // Takes both passes over a *batch* of layers before the next, while it is in cache. Batches decide

@@ -5,7 +5,7 @@
 //     first pass    offer 0 | multiply 0  offer 1 | multiply 1  offer 2 | multiply 2
 //                   add up the dot products over the ranks, and find the coefficients
 //     second pass   offer 2 | combine 2  offer 1 | collect 2  combine 1  offer 0 | collect 1
-//                   combine 0 | collect 0 |
+//                   combine 0 | collect 0
 //
 // Only Adasum has a first pass. The second runs backwards, because the last pieces are then still
 // in their slots and need not be offered again.
@@ -32,9 +32,11 @@ class SharedStage {
         buffers_(*context.transport.sharedBuffers()),
         ranks_(ranksOf(stage.owners)),
         pieces_(buffers_, stage, payload, buffers_.threads(ranks_)),
-        inputs_(static_cast<int>(stage.inputs.size())),
-        lends_(buffers_.lend(ranks_, payload.find({0, payload.size()}),
-                             payload.bytes(payload.size()))) {}
+        inputs_(static_cast<int>(stage.inputs.size())) {
+    buffers_.awaitArrivals();  // at the end of the last stage
+    lends_ =
+        buffers_.lend(ranks_, payload.find({0, payload.size()}), payload.bytes(payload.size()));
+  }
 
   // Returns the weighted sum that `combination` comes to.
   Combination firstPass(const Combination& combination, const NormSums& sums) {
@@ -67,7 +69,11 @@ class SharedStage {
         buffers_.checkStillLent(rankOf(from));
       }
     }
-    barrier();  // nobody may fill a buffer again while another reads it
+    // Nobody may change a buffer, or what it has lent, while another reads it.
+    buffers_.arrive(ranks_);
+    if (lends_) {
+      buffers_.awaitArrivals();
+    }
   }
 
  private:
@@ -77,7 +83,8 @@ class SharedStage {
   int rankOf(int input) const { return stage_.inputs[input].holders[0].rank; }
 
   void barrier() {
-    buffers_.barrier(ranks_);
+    buffers_.arrive(ranks_);
+    buffers_.awaitArrivals();
     if (!std::exchange(met_, true)) {
       for (int from = 0; from < inputs_; ++from) {
         lent_[from] = from == stage_.own
@@ -164,7 +171,7 @@ class SharedStage {
   std::vector<int> ranks_;
   Pieces pieces_;
   int inputs_;
-  bool lends_;
+  bool lends_ = false;
   bool met_ = false;
   std::array<const std::byte*, kMaxInputs> lent_{};  // by the others
   std::vector<Copy> copies_;

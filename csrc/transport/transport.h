@@ -28,8 +28,9 @@ class SharedBuffers {
   virtual int64_t bufferBytes() const = 0;
   // Null for a rank on another host.
   virtual std::byte* bufferOf(int rank) = 0;
-  // Waits until all of `ranks` have called it. Then each sees what the others wrote before.
-  virtual void barrier(std::span<const int> ranks) = 0;
+  // A barrier's two halves. Once a rank has arrived as often, we see what it wrote before that.
+  virtual void arrive(std::span<const int> ranks) = 0;
+  virtual void awaitArrivals() = 0;
   // The fewest that any of `ranks` has taken for this call.
   virtual int threads(std::span<const int> ranks) const = 0;
   // The longest message that Transport::exchangeInPlace need not copy out.

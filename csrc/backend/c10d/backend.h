@@ -70,12 +70,10 @@ class Backend final : public c10d::Backend {
   // Makes a call on the group, as a part of this thread's batch if one is open.
   template <class Make>
   WorkPtr batched(const Make& make);
-  // `makeOn` owns its arguments, since a batch may hold it.
-  template <class MakeOn>
+  // Calls `method` on NCCL's backend or on our own for the host.
+  template <class Method, class... Arguments>
   WorkPtr route(Call call, c10::ArrayRef<at::Tensor> inputs, c10::ArrayRef<at::Tensor> outputs,
-                MakeOn makeOn);
-  template <class MakeOn>
-  WorkPtr routeMessage(const Call& call, const Tensors& tensors, int tag, MakeOn makeOn);
+                Method method, Arguments&... arguments);
 
   uint64_t id_;
   mutable std::mutex mutex_;

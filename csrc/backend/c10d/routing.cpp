@@ -11,6 +11,7 @@ namespace adasum {
 namespace {
 
 using c10d::OpType;
+using Base = c10d::Backend;
 
 Tensors flatten(const TensorLists& lists) {
   Tensors tensors;
@@ -39,9 +40,20 @@ void checkRanksOf(const Call& call, int size) {
                     ", but the group has the ranks 0 to ", size - 1);
 }
 
-void refuseAdasum(const c10d::ReduceOp& op, const char* call) {
-  TORCH_CHECK_VALUE(op.op_ != kAdasumOp, "adasum: ", call,
-                    " cannot take op=ADASUM; all_reduce and grouped_all_reduce can");
+template <class Argument>
+void refuseAdasum(const Argument& argument, const char* call) {
+  if constexpr (requires { argument.reduceOp; }) {
+    TORCH_CHECK_VALUE(argument.reduceOp.op_ != kAdasumOp, "adasum: ", call,
+                      " cannot take op=ADASUM; all_reduce and grouped_all_reduce can");
+  }
+}
+
+void checkTag(int tag, c10::Device device) {
+  // NCCL ignores tags.
+  TORCH_CHECK_VALUE(tag >= 0 || !device.is_cpu(), "adasum: a tag must not be negative");
+  TORCH_CHECK_VALUE(tag < kReservedTag || tag > kReservedTag + kReservedTags,
+                    "adasum: the tags from ", kReservedTag, " to ", kReservedTag + kReservedTags,
+                    " are reserved");
 }
 
 }  // namespace
@@ -81,9 +93,9 @@ void Backend::countRefusal() {
   }
 }
 
-template <class MakeOn>
+template <class Method, class... Arguments>
 WorkPtr Backend::route(Call call, c10::ArrayRef<at::Tensor> inputs,
-                       c10::ArrayRef<at::Tensor> outputs, MakeOn makeOn) {
+                       c10::ArrayRef<at::Tensor> outputs, Method method, Arguments&... arguments) {
   return batched([&](const std::shared_ptr<Group>& group, Batch* batch) {
     auto countRefusal = c10::make_scope_exit([&] {
       if (call.collective()) {
@@ -102,29 +114,25 @@ WorkPtr Backend::route(Call call, c10::ArrayRef<at::Tensor> inputs,
     checkHaveMemory(inputs);
     checkHaveMemory(outputs);
     checkRanksOf(call, size_);
+    (refuseAdasum(arguments, call.name), ...);
+    if constexpr ((std::is_same_v<Arguments, int> || ...)) {
+      checkTag(std::get<sizeof...(arguments) - 1>(std::tie(arguments...)), call.device);
+    }
     if (onHost) {
-      WorkPtr work = makeOn(group->hostCalls());
+      WorkPtr work = (group->hostCalls().*method)(arguments...);
       countRefusal.release();
       return work;
     }
+    // With copies of the arguments, since a batch may hold it.
+    auto makeOn = [method, ... copies = arguments](Base& nccl) mutable {
+      return (nccl.*method)(copies...);
+    };
     StandardCall standard{call, inputs.vec(), outputs.vec(), std::move(makeOn)};
     if (batch == nullptr) {
       return submitToNccl(group->engine(), group->devices(), std::move(standard));
     }
     batch->hold(group, std::move(standard));
     return WorkPtr();  // as NCCL does for a call that joins a group
-  });
-}
-
-template <class MakeOn>
-WorkPtr Backend::routeMessage(const Call& call, const Tensors& tensors, int tag, MakeOn makeOn) {
-  const bool onCpu = !tensors.empty() && tensors[0].is_cpu();
-  return route(call, tensors, tensors, [=, makeOn = std::move(makeOn)](c10d::Backend& to) mutable {
-    TORCH_CHECK_VALUE(tag >= 0 || !onCpu, "adasum: a tag must not be negative");
-    TORCH_CHECK_VALUE(tag < kReservedTag || tag > kReservedTag + kReservedTags,
-                      "adasum: the tags from ", kReservedTag, " to ", kReservedTag + kReservedTags,
-                      " are reserved");
-    return makeOn(to);
   });
 }
 
@@ -138,8 +146,8 @@ WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& optio
     return groupedAllReduce(
         tensors, {.op = options.reduceOp, .timeout = options.timeout, .awaited = !options.asyncOp});
   }
-  return route({OpType::ALLREDUCE, "all_reduce"}, tensors, tensors,
-               [=](c10d::Backend& to) mutable { return to.allreduce(tensors, options); });
+  return route({OpType::ALLREDUCE, "all_reduce"}, tensors, tensors, &Base::allreduce, tensors,
+               options);
 }
 
 WorkPtr Backend::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) {
@@ -149,9 +157,8 @@ WorkPtr Backend::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions
 WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
                                      const c10d::AllreduceCoalescedOptions& options) {
   if (!isGroupable(tensors, options.reduceOp)) {
-    return route(
-        {OpType::ALLREDUCE_COALESCED, "all_reduce"}, tensors, tensors,
-        [=](c10d::Backend& to) mutable { return to.allreduce_coalesced(tensors, options); });
+    return route({OpType::ALLREDUCE_COALESCED, "all_reduce"}, tensors, tensors,
+                 &Base::allreduce_coalesced, tensors, options);
   }
   if (tensors.empty() || !tensors[0].is_cuda() || !supportsCoalescing() ||
       !ncclCoalesces(tensors, options.reduceOp)) {
@@ -172,121 +179,103 @@ WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
 }
 
 WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
-  return route(rooted(OpType::BROADCAST, "broadcast", options), tensors, tensors,
-               [=](c10d::Backend& to) mutable { return to.broadcast(tensors, options); });
+  return route(rooted(OpType::BROADCAST, "broadcast", options), tensors, tensors, &Base::broadcast,
+               tensors, options);
 }
 
 WorkPtr Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
-  return route(rooted(OpType::REDUCE, "reduce", options), tensors, tensors,
-               [=](c10d::Backend& to) mutable {
-                 refuseAdasum(options.reduceOp, "reduce");
-                 return to.reduce(tensors, options);
-               });
+  return route(rooted(OpType::REDUCE, "reduce", options), tensors, tensors, &Base::reduce, tensors,
+               options);
 }
 
 WorkPtr Backend::allgather(TensorLists& outputs, Tensors& inputs,
                            const c10d::AllgatherOptions& options) {
-  return route({OpType::ALLGATHER, "all_gather"}, inputs, flatten(outputs),
-               [=](c10d::Backend& to) mutable { return to.allgather(outputs, inputs, options); });
+  return route({OpType::ALLGATHER, "all_gather"}, inputs, flatten(outputs), &Base::allgather,
+               outputs, inputs, options);
 }
 
 WorkPtr Backend::_allgather_base(at::Tensor& output, at::Tensor& input,
                                  const c10d::AllgatherOptions& options) {
-  return route(
-      {OpType::_ALLGATHER_BASE, "all_gather"}, input, output,
-      [=](c10d::Backend& to) mutable { return to._allgather_base(output, input, options); });
+  return route({OpType::_ALLGATHER_BASE, "all_gather"}, input, output, &Base::_allgather_base,
+               output, input, options);
 }
 
 WorkPtr Backend::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
                                      const c10d::AllgatherOptions& options) {
-  return route(
-      {OpType::ALLGATHER_COALESCED, "all_gather"}, inputs, flatten(outputs),
-      [=](c10d::Backend& to) mutable { return to.allgather_coalesced(outputs, inputs, options); });
+  return route({OpType::ALLGATHER_COALESCED, "all_gather"}, inputs, flatten(outputs),
+               &Base::allgather_coalesced, outputs, inputs, options);
 }
 
 WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                                  const c10d::AllgatherOptions& options) {
-  return route({OpType::COALESCED, "all_gather"}, inputs, outputs, [=](c10d::Backend& to) mutable {
-    return to.allgather_into_tensor_coalesced(outputs, inputs, options);
-  });
+  return route({OpType::COALESCED, "all_gather"}, inputs, outputs,
+               &Base::allgather_into_tensor_coalesced, outputs, inputs, options);
 }
 
 WorkPtr Backend::gather(TensorLists& outputs, Tensors& inputs, const c10d::GatherOptions& options) {
-  return route(rooted(OpType::GATHER, "gather", options), inputs, flatten(outputs),
-               [=](c10d::Backend& to) mutable { return to.gather(outputs, inputs, options); });
+  return route(rooted(OpType::GATHER, "gather", options), inputs, flatten(outputs), &Base::gather,
+               outputs, inputs, options);
 }
 
 #if ADASUM_HAS_GATHER_INTO_TENSOR
 WorkPtr Backend::gather_into_tensor(at::Tensor& output, at::Tensor& input,
                                     const c10d::GatherOptions& options) {
-  return route(
-      rooted(OpType::GATHER, "gather", options), input,
-      rank_ == options.rootRank ? Tensors{output} : Tensors{},
-      [=](c10d::Backend& to) mutable { return to.gather_into_tensor(output, input, options); });
+  return route(rooted(OpType::GATHER, "gather", options), input,
+               rank_ == options.rootRank ? Tensors{output} : Tensors{}, &Base::gather_into_tensor,
+               output, input, options);
 }
 #endif
 
 WorkPtr Backend::scatter(Tensors& outputs, TensorLists& inputs,
                          const c10d::ScatterOptions& options) {
   return route(rooted(OpType::SCATTER, "scatter", options), flatten(inputs), outputs,
-               [=](c10d::Backend& to) mutable { return to.scatter(outputs, inputs, options); });
+               &Base::scatter, outputs, inputs, options);
 }
 
 WorkPtr Backend::reduce_scatter(Tensors& outputs, TensorLists& inputs,
                                 const c10d::ReduceScatterOptions& options) {
   return route({OpType::REDUCE_SCATTER, "reduce_scatter"}, flatten(inputs), outputs,
-               [=](c10d::Backend& to) mutable {
-                 refuseAdasum(options.reduceOp, "reduce_scatter");
-                 return to.reduce_scatter(outputs, inputs, options);
-               });
+               &Base::reduce_scatter, outputs, inputs, options);
 }
 
 WorkPtr Backend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
                                       const c10d::ReduceScatterOptions& options) {
   return route({OpType::_REDUCE_SCATTER_BASE, "reduce_scatter"}, input, output,
-               [=](c10d::Backend& to) mutable {
-                 refuseAdasum(options.reduceOp, "reduce_scatter");
-                 return to._reduce_scatter_base(output, input, options);
-               });
+               &Base::_reduce_scatter_base, output, input, options);
 }
 
 WorkPtr Backend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                                  const c10d::ReduceScatterOptions& options) {
   return route({OpType::COALESCED, "reduce_scatter"}, inputs, outputs,
-               [=](c10d::Backend& to) mutable {
-                 refuseAdasum(options.reduceOp, "reduce_scatter");
-                 return to.reduce_scatter_tensor_coalesced(outputs, inputs, options);
-               });
+               &Base::reduce_scatter_tensor_coalesced, outputs, inputs, options);
 }
 
 WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input,
                                std::vector<int64_t>& outputSplits,
                                std::vector<int64_t>& inputSplits,
                                const c10d::AllToAllOptions& options) {
-  return route({OpType::ALLTOALL_BASE, "all_to_all"}, input, output,
-               [=](c10d::Backend& to) mutable {
-                 return to.alltoall_base(output, input, outputSplits, inputSplits, options);
-               });
+  return route({OpType::ALLTOALL_BASE, "all_to_all"}, input, output, &Base::alltoall_base, output,
+               input, outputSplits, inputSplits, options);
 }
 
 WorkPtr Backend::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& options) {
-  return route({OpType::ALLTOALL, "all_to_all"}, inputs, outputs,
-               [=](c10d::Backend& to) mutable { return to.alltoall(outputs, inputs, options); });
+  return route({OpType::ALLTOALL, "all_to_all"}, inputs, outputs, &Base::alltoall, outputs, inputs,
+               options);
 }
 
 WorkPtr Backend::send(Tensors& tensors, int peer, int tag) {
-  return routeMessage({OpType::SEND, "send", at::kCPU, peer}, tensors, tag,
-                      [=](c10d::Backend& to) mutable { return to.send(tensors, peer, tag); });
+  return route({OpType::SEND, "send", at::kCPU, peer}, tensors, tensors, &Base::send, tensors, peer,
+               tag);
 }
 
 WorkPtr Backend::recv(Tensors& tensors, int peer, int tag) {
-  return routeMessage({OpType::RECV, "recv", at::kCPU, peer}, tensors, tag,
-                      [=](c10d::Backend& to) mutable { return to.recv(tensors, peer, tag); });
+  return route({OpType::RECV, "recv", at::kCPU, peer}, tensors, tensors, &Base::recv, tensors, peer,
+               tag);
 }
 
 WorkPtr Backend::recvAnysource(Tensors& tensors, int tag) {
-  return routeMessage({OpType::RECVANYSOURCE, "recv"}, tensors, tag,
-                      [=](c10d::Backend& to) mutable { return to.recvAnysource(tensors, tag); });
+  return route({OpType::RECVANYSOURCE, "recv"}, tensors, tensors, &Base::recvAnysource, tensors,
+               tag);
 }
 
 WorkPtr Backend::barrier(const c10d::BarrierOptions& options) {

@@ -7,9 +7,10 @@ namespace adasum {
 
 Work::Work(std::shared_ptr<GroupState> group, OperationPtr operation,
            c10::ArrayRef<at::Tensor> inputs, Tensors outputs)
-    : c10d::Work(-1, operation->call().type,
-                 (std::string("adasum:") + operation->call().name).c_str(),
-                 at::hasCallbacks() ? std::optional(inputs.vec()) : std::nullopt),
+    : c10d::Work(
+          -1, operation->call().type,
+          at::hasCallbacks() ? (std::string("adasum:") + operation->call().name).c_str() : nullptr,
+          at::hasCallbacks() ? std::optional(inputs.vec()) : std::nullopt),
       group_(std::move(group)),
       operation_(std::move(operation)),
       outputs_(std::move(outputs)),

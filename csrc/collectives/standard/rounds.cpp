@@ -15,6 +15,13 @@ Rounds::Rounds(Context& context, const Schedule& schedule, const Signature& sign
     : context_(context), schedule_(schedule), signature_(signature), whenAgreed_(agreed) {
   context.transport.sharedBuffers();  // which settles its traits
   traits_ = context.transport.traits();
+  clear();
+}
+
+void Rounds::clear() {
+  sends_.clear();
+  receives_.clear();
+  copies_.clear();
 }
 
 void Rounds::send(int peer, Bytes bytes) {
@@ -72,9 +79,7 @@ void Rounds::run() {
   } else if (!sends_.empty() || !receives_.empty()) {
     context_.transport.exchange(sends_, receives_);
   }
-  sends_.clear();
-  receives_.clear();
-  copies_.clear();
+  clear();
 }
 
 void Rounds::runInPlace(const std::function<void(Messages)>& use) {
@@ -86,8 +91,7 @@ void Rounds::runInPlace(const std::function<void(Messages)>& use) {
   }
   agree();
   context_.transport.exchangeInPlace(sends_, receives_, use);
-  sends_.clear();
-  receives_.clear();
+  clear();
 }
 
 void Rounds::reduceBySchedule(const Payload& payload, Op op) {

@@ -32,6 +32,7 @@ class Rounds {
 
  private:
   bool attaches() const;
+  void clear();
 
   Context& context_;
   const Schedule& schedule_;
@@ -39,9 +40,9 @@ class Rounds {
   const std::function<void()>& whenAgreed_;
   bool agreed_ = false;
   Transport::Traits traits_;
-  std::vector<Message> sends_;
-  std::vector<Message> receives_;
-  std::vector<Copy> copies_;
+  std::vector<Message>& sends_ = context_.sends;
+  std::vector<Message>& receives_ = context_.receives;
+  std::vector<Copy>& copies_ = context_.copies;
 };
 
 }  // namespace adasum

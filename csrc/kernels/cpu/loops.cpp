@@ -32,7 +32,7 @@ void copy(std::byte* to, const std::byte* from, int64_t bytes) {
   constexpr int kLine = 64;
   const int64_t done = walkInHalves<kLine>(bytes, [&](int64_t at) ADASUM_INLINE {
     prefetchAhead(from + at);
-    prefetchAhead(to + at);
+    prefetchAhead</*kToWrite=*/true>(to + at);
     for (size_t part = 0; part < kLine; part += sizeof(Words)) {
       write(to + at + part, read<Words>(from + at + part));
     }

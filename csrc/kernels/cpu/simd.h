@@ -249,10 +249,11 @@ ADASUM_SHARED Wide load(const BFloat16* from) {
 #endif
 
 // The processor's own prefetcher starts afresh on every page.
-template <int kBytes = 1024>
+template <bool kToWrite = false>
 ADASUM_SHARED void prefetchAhead(const void* at) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr): the address may lie beyond the array
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(at) + kBytes));
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(at) + 1024),
+                     kToWrite);
 }
 
 }  // namespace

@@ -23,10 +23,12 @@ ADASUM_SHARED void produce(const LoopInputs& inputs, int count, const LoopOutput
   T* const duplicate =
       outputs.duplicate != nullptr ? reinterpret_cast<T*>(outputs.duplicate) : result;
   const auto step = [&](int64_t at) ADASUM_INLINE {
+    // First, since an output may be an input too, and another core may have it.
+    prefetchAhead</*kToWrite=*/true>(result + at);
+    prefetchAhead</*kToWrite=*/true>(duplicate + at);
     for (int i = 0; i < count; ++i) {
       prefetchAhead(data[i] + at);
     }
-    prefetchAhead(result + at);
     compute(data, at, [&](int64_t lane, auto vector) ADASUM_INLINE {
       write(result + at + lane, vector);
       write(duplicate + at + lane, vector);

@@ -37,6 +37,26 @@ class Allowance {
   Clock::time_point updated_;
 };
 
+// Allows something at once if it is rare, and ever less often while it keeps being needed.
+class Backoff {
+ public:
+  bool allows(Clock::time_point now) {
+    if (now < last_ + pause_) {
+      return false;
+    }
+    pause_ = now < last_ + 2 * pause_ ? std::min(2 * pause_, kLongestPause) : kShortestPause;
+    last_ = now;
+    return true;
+  }
+
+ private:
+  static constexpr Clock::duration kShortestPause = 4ms;
+  static constexpr Clock::duration kLongestPause = 1s;
+
+  Clock::duration pause_{};
+  Clock::time_point last_;
+};
+
 void storeIfChanged(auto& shared, auto value) {
   if (shared != value) {  // or each call would take the cache line from its readers
     shared = value;
@@ -96,10 +116,30 @@ bool Cores::sharesCoreWith(const std::function<bool(int)>& lagging) const {
   return false;
 }
 
+// In a virtual machine, Linux wakes a sleeper on its waker's core even if another is idle. The two
+// then take turns for good, since the core never looks overloaded.
+bool Cores::moveToAnotherCore() const {
+  cpu_set_t usual;
+  if (sched_getaffinity(0, sizeof(usual), &usual) != 0) {
+    return false;
+  }
+  cpu_set_t others = usual;
+  for (const Report& each : reports_) {
+    CPU_CLR(each.core - 1, &others);
+  }
+  if (sched_setaffinity(0, sizeof(others), &others) != 0) {
+    return false;
+  }
+  sched_setaffinity(0, sizeof(usual), &usual);
+  report().core = sched_getcpu() + 1;
+  return true;
+}
+
 // Yielding instead would give a whole time slice away to any busy thread, such as autograd's.
 bool Cores::spinUntil(const std::function<bool()>& ready, const std::function<bool(int)>& lagging,
                       bool background) {
   thread_local Allowance allowance;
+  thread_local Backoff moves;
   const auto begin = Clock::now();
   const auto spinFor = [&](Clock::duration most) {
     while (!ready()) {
@@ -116,7 +156,7 @@ bool Cores::spinUntil(const std::function<bool()>& ready, const std::function<bo
   if (spinFor(kGlance)) {
     return true;
   }
-  if (sharesCoreWith(lagging)) {
+  if (sharesCoreWith(lagging) && (background || !moves.allows(begin) || !moveToAnotherCore())) {
     return false;
   }
   const auto most =

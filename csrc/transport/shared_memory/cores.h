@@ -38,6 +38,7 @@ class Cores {
   int perRank(Clock::time_point now);
   int count();
   bool sharesCoreWith(const std::function<bool(int)>& lagging) const;
+  bool moveToAnotherCore() const;
 
   std::span<Report> reports_;
   int localRank_;

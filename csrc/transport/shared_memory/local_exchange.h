@@ -2,7 +2,7 @@
 //
 //     a few bytes                    in the packet itself
 //     from the shared heap           *lent*: the receiver reads it in place, and the sender waits
-//     middling, from a busy sender   lent too, and the kernel copies it from process to process
+//     larger, from a busy sender     lent too, and the kernel copies it from process to process
 //     any other                      through slots, written once for all who get the same bytes
 //
 // A receiver may decline a loan, and then gets slots.
@@ -24,9 +24,10 @@ class LocalExchange {
   };
 
   void begin(Mode mode);
-  void send(const Message& message, int localPeer);
   // In place, this may change where `message` points.
   void receive(Message& message, int localPeer);
+  // After all receives.
+  void send(const Message& message, int localPeer);
 
   // Each takes a short step with every peer, and returns whether anything moved.
   bool advanceSends();

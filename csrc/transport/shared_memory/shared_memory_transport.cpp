@@ -86,13 +86,13 @@ void SharedMemoryTransport::split(Messages sends, Messages receives, Mode mode) 
   remoteSends_.clear();
   remoteReceives_.clear();
   receives_.assign(receives.begin(), receives.end());
-  for (const Message& message : sends) {
-    const int localPeer = shares ? localRankOf_[message.peer] : -1;
-    localPeer >= 0 ? local_->send(message, localPeer) : remoteSends_.push_back(message);
-  }
   for (Message& message : receives_) {
     const int localPeer = shares ? localRankOf_[message.peer] : -1;
     localPeer >= 0 ? local_->receive(message, localPeer) : remoteReceives_.push_back(message);
+  }
+  for (const Message& message : sends) {
+    const int localPeer = shares ? localRankOf_[message.peer] : -1;
+    localPeer >= 0 ? local_->send(message, localPeer) : remoteSends_.push_back(message);
   }
 }
 
@@ -166,21 +166,23 @@ std::byte* SharedMemoryTransport::bufferOf(int rank) {
   return localRankOf_[rank] >= 0 ? segment_->buffer(localRankOf_[rank]).data() : nullptr;
 }
 
-void SharedMemoryTransport::barrier(std::span<const int> ranks) {
+void SharedMemoryTransport::arrive(std::span<const int> ranks) {
   for (const int peer : ranks) {
     if (peer != rank()) {
-      pipes_->arrive(localRankOf_[peer]);
+      pipes_->arrive(awaited_.emplace_back(localRankOf_[peer]));
     }
   }
+}
+
+void SharedMemoryTransport::awaitArrivals() {
   const auto lagging = [this](int localPeer) {
     return localPeer != segment_->localRank() && !pipes_->hasArrived(localPeer);
   };
-  const auto ready = [&] {
-    return std::ranges::none_of(ranks, [&](int peer) { return lagging(localRankOf_[peer]); });
-  };
+  const auto ready = [&] { return std::ranges::none_of(awaited_, lagging); };
   if (!ready()) {
-    await(std::cref(ready), lagging, Doorbell::kArrival);
+    await(ready, lagging, Doorbell::kArrival);
   }
+  awaited_.clear();
 }
 
 int SharedMemoryTransport::threads(std::span<const int> ranks) const {

@@ -31,7 +31,8 @@ class SharedMemoryTransport final : public Transport, private SharedBuffers {
 
   int64_t bufferBytes() const override { return std::ssize(segment_->buffer(0)); }
   std::byte* bufferOf(int rank) override;
-  void barrier(std::span<const int> ranks) override;
+  void arrive(std::span<const int> ranks) override;
+  void awaitArrivals() override;
   int threads(std::span<const int> ranks) const override;
   int64_t inPlaceBytes() const override { return pipes_->slotBytes(); }
   bool lend(std::span<const int> ranks, const std::byte* data, int64_t bytes) override;
@@ -61,6 +62,7 @@ class SharedMemoryTransport final : public Transport, private SharedBuffers {
   PeerMemory peerMemory_{*segment_};
   std::unique_ptr<Pipes> pipes_;
   std::unique_ptr<LocalExchange> local_;
+  std::vector<int> awaited_;  // local ranks that may not have arrived
   std::vector<Message> receives_;
   std::vector<Message> remoteSends_;
   std::vector<Message> remoteReceives_;

@@ -1,4 +1,4 @@
-"""What the standard calls cost through this backend, beside stock Gloo. Start it with torchrun."""
+"""One grouped SUM beside many calls, and beside stock Gloo's coalesced call. Use torchrun."""
 
 import warnings
 from functools import partial
@@ -10,8 +10,8 @@ from torch_adasum import grouped_all_reduce
 from torch_adasum.bench._timing import median_seconds
 
 
-def report(name, calls, rounds, repeats=1):
-    seconds = median_seconds(calls, rounds, warmup=5, repeats=repeats)
+def report(name, calls, rounds):
+    seconds = median_seconds(calls, rounds, warmup=5)
     (stock_name, stock), (_, ours) = seconds.items()
     if dist.get_rank() == 0:
         print(
@@ -27,17 +27,6 @@ def main():
     groups = {name: dist.new_group(backend=name) for name in ("gloo", "adasum")}
     if dist.get_rank() == 0:
         print(f"{'# call':<24}{'beside':>16}{'its us':>12}{'our us':>12}{'more':>12}{'ratio':>8}")
-
-    def compare(name, call, rounds):
-        report(name, {key: partial(call, group=group) for key, group in groups.items()}, rounds)
-
-    compare("barrier", dist.barrier, 1000)
-    for label, size, rounds in [("4K", 4 << 10, 500), ("1M", 1 << 20, 200), ("16M", 16 << 20, 40)]:
-        part, whole = torch.zeros(size // 4), torch.zeros(dist.get_world_size() * size // 4)
-        compare(f"all_reduce {label}", partial(dist.all_reduce, part), rounds)
-        compare(f"broadcast {label}", partial(dist.broadcast, part, 0), rounds)
-        compare(f"all_gather {label}", partial(dist.all_gather_into_tensor, whole, part), rounds)
-        compare(f"reduce_scatter {label}", partial(dist.reduce_scatter_tensor, part, whole), rounds)
 
     tensors = [torch.zeros(1024) for _ in range(200)]
     grouped = partial(grouped_all_reduce, tensors, group=groups["adasum"])

@@ -1,0 +1,33 @@
+"""An MPI's blocking calls, on torch's memory. For bfloat16, it sums as many bytes of float32."""
+
+import sys
+from functools import partial
+
+import torch
+from mpi4py import MPI
+from serving import serve
+
+WORLD = MPI.COMM_WORLD
+
+
+def make_call(contender, collective, size, dtype):
+    whole, other, part = (torch.ones(n // 4).numpy() for n in (size, size, size // WORLD.size))
+    root, peer = WORLD.rank == 0, WORLD.rank ^ 1
+    trip = [partial(WORLD.Send, whole, peer), partial(WORLD.Recv, other, peer)]
+    first, second = trip if root else trip[::-1]
+    return {
+        "all_reduce": partial(WORLD.Allreduce, MPI.IN_PLACE, whole),
+        "reduce": partial(WORLD.Reduce, *((MPI.IN_PLACE, whole) if root else (whole, None))),
+        "broadcast": partial(WORLD.Bcast, whole),
+        "all_gather": partial(WORLD.Allgather, part, whole),
+        "gather": partial(WORLD.Gather, part, whole if root else None),
+        "scatter": partial(WORLD.Scatter, whole if root else None, part),
+        "reduce_scatter": partial(WORLD.Reduce_scatter_block, whole, part),
+        "all_to_all": partial(WORLD.Alltoall, whole, other),
+        "send_recv": lambda: (first(), second()),
+        "barrier": WORLD.Barrier,
+    }[collective]
+
+
+assert WORLD.size == 2, "mpi4py has loaded another MPI than the launcher's"
+serve(sys.argv[1], make_call, WORLD.Barrier)
