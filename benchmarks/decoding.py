@@ -44,7 +44,9 @@ def split_by_hand(block, group):
 def split_by_dtensor(block, group):
     plan = {name: ColwiseParallel() for name in ("qkv", "up")}
     plan |= {name: RowwiseParallel() for name in ("out", "down")}
-    parallelize_module(block, DeviceMesh.from_group(group, "cpu"), plan)
+    # DTensor's caches tell meshes apart by their names, and not by their groups.
+    mesh = DeviceMesh.from_group(group, "cpu", mesh_dim_names=(dist.get_backend(group),))
+    parallelize_module(block, mesh, plan)
 
 
 @torch.no_grad()
@@ -73,9 +75,7 @@ def main():
             assert calls[name]() == decode(words, whole)
         stock, ours = (TOKENS / each for each in median_seconds(calls, rounds=7, warmup=0).values())
         if dist.get_rank() == 0:
-            print(
-                f"{split.__name__}: {stock:.0f} tokens/s on Gloo, {ours:.0f} here, {ours / stock:.2f}×"
-            )
+            print(f"{split.__name__}: {ours:.0f} tokens/s, Gloo {stock:.0f}: {ours / stock:.2f}×")
     dist.destroy_process_group()
 
 

@@ -125,6 +125,10 @@ std::string refusalMessage(const Failure& failure) {
   return "adasum: this group can no longer be used: " + accountOf(failure);
 }
 
+std::string forkedMessage() {
+  return "adasum: a forked child, such as a DataLoader's worker, cannot use its parent's group";
+}
+
 std::string waitExpiredMessage(const OperationId& operation, std::chrono::milliseconds given) {
   return "adasum: " + titleOf(operation) + " did not finish within the " +
          std::to_string(given.count()) +

@@ -12,6 +12,7 @@ std::string titleOf(const OperationId& operation);
 std::string failureMessage(const OperationId& operation, const Failure& failure);
 // The error of a call that is made after `failure`.
 std::string refusalMessage(const Failure& failure);
+std::string forkedMessage();
 
 // Nothing has failed in these two.
 std::string waitExpiredMessage(const OperationId& operation, std::chrono::milliseconds given);

@@ -14,7 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from launch import script, torchrun
+from launch import python, script, torchrun
 from test_waiting import CALLS, exchange, late, release, store
 from torch_adasum import ADASUM, Options, grouped_all_reduce
 
@@ -220,6 +220,48 @@ def test_forked_data_loader_workers_do_no_harm(rank):
             tensor = tensor.clone()
             dist.all_reduce(tensor, op=ADASUM)
             assert tensor.tolist() == [1.25, 0.75]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.transports("shared", "gloo")
+def test_a_forked_child_cannot_take_its_parents_place(rank):
+    def call_in_child(batch):
+        for call in CALLS.values():
+            with pytest.raises(dist.DistBackendError, match="forked child"):
+                call[0](torch.ones(2), rank)
+        return batch
+
+    dist.barrier()
+    if rank == 0:
+        assert list(
+            torch.utils.data.DataLoader([7], None, collate_fn=call_in_child, num_workers=1)
+        ) == [7]
+    dist.all_reduce(tensor := torch.tensor([1.0, rank]), op=ADASUM)
+    assert tensor.tolist() == [1.25, 0.75]
+
+
+def test_nobody_is_called_missing_when_the_store_goes_with_rank_0(tmp_path):
+    program = """
+        import os, socket, time, torch, torch.distributed as dist
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            address = f"tcp://127.0.0.1:{probe.getsockname()[1]}"
+        rank = 2 * (os.fork() == 0) + (os.fork() == 0)
+        dist.init_process_group("adasum", address, rank=rank, world_size=4)
+        dist.barrier()
+        time.sleep([0.2, 0, 1.2, 1.2][rank])
+        if rank == 0:
+            dist.group.WORLD.abort()
+            time.sleep(0.3)
+            dist.destroy_process_group()
+        else:
+            try:
+                dist.barrier()
+            except dist.DistBackendError as error:
+                os.write(1, f"{error}\\n".encode())
+    """
+    errors = python(tmp_path, script(tmp_path, program)).stdout.splitlines()
+    assert len(errors) == 3
+    assert not any("Missing" in each for each in errors), errors
 
 
 def test_exit_with_a_call_that_can_never_finish_is_prompt(tmp_path):

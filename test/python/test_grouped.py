@@ -169,8 +169,9 @@ def test_calls_made_in_different_orders_are_not_paired(rank):
     for name in ["adasum", "sum"] if rank else ["sum", "adasum"]:
         op = ADASUM if name == "adasum" else ReduceOp.SUM
         works[name] = dist.all_reduce(torch.ones(2), op=op, async_op=True)
-    with pytest.raises(dist.DistBackendError, match="how many collectives"):
-        works["adasum"].wait()
+    for work in works.values():
+        with pytest.raises(dist.DistBackendError, match="disagree on the op"):
+            work.wait()
 
 
 @pytest.mark.ranks(2)
@@ -197,9 +198,9 @@ def test_a_call_that_one_rank_skipped_is_not_paired_with_its_next(rank, skipped)
 
 
 @pytest.mark.ranks(2, timeout=1)
-def test_adasum_against_a_plain_sum_names_both_calls_at_the_timeout(rank):
+def test_adasum_against_a_receive_names_both_calls_at_the_timeout(rank):
     tensor = torch.ones(2)
     with pytest.raises(
-        dist.DistBackendError, match=r"all_reduce #1 on rank 1; all_reduce\(ADASUM\) #1 on rank 0"
+        dist.DistBackendError, match=r"\(ADASUM\) #1 on rank 0; recv from rank 0 on rank 1"
     ):
-        dist.all_reduce(tensor, op=ReduceOp.SUM if rank else ADASUM)
+        dist.recv(tensor, 0) if rank else dist.all_reduce(tensor, op=ADASUM)

@@ -51,6 +51,16 @@ def test_an_output_may_lie_in_its_input(rank, size, length):
     assert torch.equal(whole, 10 * rows(0) + rank)
 
 
+@pytest.mark.ranks(2)
+def test_a_coalesced_input_may_lie_in_a_later_output(rank):
+    for _ in range(10):
+        first, second = zeros(2, 100_000), ones(2, 100_000)
+        outputs, inputs = [first, second], [second[rank], torch.full((100_000,), 2.0)]
+        dist.group.WORLD.allgather_into_tensor_coalesced(outputs, inputs).wait()
+        assert first.eq(1).all()
+        assert second.eq(2).all()
+
+
 # What the error says, and calls that give it when rank 2 is the odd one.
 MISMATCHES = {
     "the number of elements: 4 on ranks 0, 1; 8 on rank 2": [

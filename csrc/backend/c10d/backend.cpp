@@ -1,6 +1,7 @@
 #include "backend/c10d/backend.h"
 
 #include <c10/util/ScopeExit.h>
+#include <pthread.h>
 
 #include "backend/tensors/allocator.h"
 
@@ -9,11 +10,19 @@ namespace {
 
 std::atomic<uint64_t> backendsMade = 0;
 
+// Cheaper than getpid(), which is a system call.
+uint64_t forksSoFar() {
+  static uint64_t forks = 0;
+  [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { ++forks; });
+  return forks;
+}
+
 }  // namespace
 
 Backend::Backend(Membership membership)
     : c10d::Backend(membership.transport->rank(), membership.transport->size()),
-      id_(++backendsMade) {
+      id_(++backendsMade),
+      forks_(forksSoFar()) {
   const auto group = std::make_shared<Group>(std::move(membership));
   current_ = {group, group->state()};
 }
@@ -31,7 +40,14 @@ Backend::Current Backend::current() const {
   return current_;
 }
 
+bool Backend::inForkedChild() const {
+  return forksSoFar() != forks_;
+}
+
 std::shared_ptr<Group> Backend::group() const {
+  if (inForkedChild()) {
+    std::rethrow_exception(backendError(forkedMessage()));
+  }
   auto [group, state] = current();
   state->throwIfUnusable();
   return std::move(group);
@@ -43,10 +59,15 @@ void Backend::checkOutsideCallbacks() const {
 }
 
 void Backend::shutdown() {
-  close(current().state->timeout());
+  if (!inForkedChild()) {
+    close(current().state->timeout());
+  }
 }
 
 void Backend::abort() {
+  if (inForkedChild()) {
+    return;
+  }
   const auto state = current().state;
   state->abort(Failure::Kind::Aborted);
   if (!state->insideCallback()) {

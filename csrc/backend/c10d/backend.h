@@ -66,6 +66,8 @@ class Backend final : public c10d::Backend {
   // Throws if it can no longer be used.
   std::shared_ptr<Group> group() const;
   void checkOutsideCallbacks() const;
+  // A child has the group's connections and memory, but none of its threads.
+  bool inForkedChild() const;
 
   // Makes a call on the group, as a part of this thread's batch if one is open.
   template <class Make>
@@ -76,6 +78,7 @@ class Backend final : public c10d::Backend {
                 Method method, Arguments&... arguments);
 
   uint64_t id_;
+  uint64_t forks_;  // that led to the process that made it
   mutable std::mutex mutex_;
   Current current_;
 

@@ -21,7 +21,7 @@ WorkPtr reduceBucket(Backend& backend, const c10d::GradBucket& bucket, std::shar
   const c10::IValue buffer =
       torch::jit::toIValue(pybind11::cast(bucket.getBuffer()), c10::PyObjectType::get());
   const pybind11::gil_scoped_release released;
-  if (bucket.getBuffer().is_cpu() && backend.lendsMemory()) {
+  if (mesh && bucket.getBuffer().is_cpu() && backend.lendsMemory()) {
     moveToSharedHeap(bucket.getBuffer());  // nothing else touches a bucket that is ready
   }
   GroupedOptions options{.op = kAdasumOp, .futureValue = buffer};

@@ -21,10 +21,10 @@ class HostCalls final : public c10d::Backend {
   HostCall::Ptr beginMove(c10d::OpType type, const char* name) const {
     return std::make_shared<HostCall>(type, name, movesDeviceMemory_);
   }
-  // These add one more input to an all-gather, whose parts are the last of the call's outputs.
+  // Adds the outputs for one more input of an all-gather.
   void addGathered(HostCall& call, const at::Tensor& input, const Tensors& parts) const;
-  void addGatheredInput(HostCall& call, const at::Tensor& input) const;
-  WorkPtr submitAllGather(HostCall::Ptr call, const c10d::AllgatherOptions& options);
+  WorkPtr submitAllGather(HostCall::Ptr call, const Tensors& inputs,
+                          const c10d::AllgatherOptions& options);
   WorkPtr submitGather(HostCall::Ptr call, const at::Tensor& input,
                        const c10d::GatherOptions& options);
 

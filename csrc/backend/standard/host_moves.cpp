@@ -63,10 +63,6 @@ WorkPtr HostCalls::broadcast(Tensors& tensors, const c10d::BroadcastOptions& opt
   return HostCall::submit(engine_, std::move(call), options, run, &tensors);
 }
 
-void HostCalls::addGatheredInput(HostCall& call, const at::Tensor& input) const {
-  call.inputs.push_back(call.read(input, call.outputs[call.outputs.size() - size_ + rank_].data()));
-}
-
 void HostCalls::addGathered(HostCall& call, const at::Tensor& input, const Tensors& parts) const {
   checkOneForEachRank(parts, size_, call.name());
   call.requireType(input.scalar_type());
@@ -76,10 +72,13 @@ void HostCalls::addGathered(HostCall& call, const at::Tensor& input, const Tenso
     call.outputs.push_back(call.write(parts[peer]));
   }
   checkHolds(parts[rank_], 1, input, call.name());
-  addGatheredInput(call, input);
 }
 
-WorkPtr HostCalls::submitAllGather(HostCall::Ptr call, const c10d::AllgatherOptions& options) {
+WorkPtr HostCalls::submitAllGather(HostCall::Ptr call, const Tensors& inputs,
+                                   const c10d::AllgatherOptions& options) {
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    call->inputs.push_back(call->read(inputs[i], call->outputs[i * size_ + rank_].data()));
+  }
   const auto run = [](Rounds& rounds, const HostCall& self) {
     allGather(rounds, self.inputs, self.outputs);
   };
@@ -105,7 +104,7 @@ WorkPtr HostCalls::allgather(TensorLists& outputs, Tensors& inputs,
     }
     addGathered(*call, inputs[i], parts);
   }
-  return submitAllGather(std::move(call), options);
+  return submitAllGather(std::move(call), inputs, options);
 }
 
 WorkPtr HostCalls::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
@@ -121,7 +120,7 @@ WorkPtr HostCalls::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
     std::ranges::transform(outputs, parts.begin(), [i](const Tensors& list) { return list[i]; });
     addGathered(*call, inputs[i], parts);
   }
-  return submitAllGather(std::move(call), options);
+  return submitAllGather(std::move(call), inputs, options);
 }
 
 WorkPtr HostCalls::_allgather_base(at::Tensor& output, at::Tensor& input,
@@ -143,9 +142,8 @@ WorkPtr HostCalls::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& in
       call->requireElements(inputs[i].numel(), peer);
     }
     appendParts(call->outputs, call->write(outputs[i]), size_);
-    addGatheredInput(*call, inputs[i]);
   }
-  return submitAllGather(std::move(call), options);
+  return submitAllGather(std::move(call), inputs, options);
 }
 
 // The root has added its outputs.

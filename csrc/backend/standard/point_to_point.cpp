@@ -114,8 +114,9 @@ WorkPtr PointToPoint::postToLibrary(const Call& call, const at::Tensor& staged, 
 }
 
 void PointToPoint::followLibrary(WorkRef work, const WorkPtr& posted, Letter::Done done) {
+  const int peer = work->operation()->call().peer;
   // Whoever calls this keeps the library's Work alive.
-  const auto ended = [done = std::move(done), peer = work->operation()->call().peer,
+  const auto ended = [done = std::move(done), peer,
                       &library = *posted](const std::exception_ptr& error) {
     done(peer >= 0 || error ? peer : library.sourceRank(), error);
   };
@@ -123,7 +124,7 @@ void PointToPoint::followLibrary(WorkRef work, const WorkPtr& posted, Letter::Do
     posted->getFuture()->addCallback(
         [ended](c10::ivalue::Future& future) { ended(future.exception_ptr()); });
   } else {
-    work->setWaitListener([waiter = waiter_, id = waiter_->add(posted, ended)](bool waiting) {
+    work->setWaitListener([waiter = waiter_, id = waiter_->add(posted, peer, ended)](bool waiting) {
       waiter->setAwaited(id, waiting);
     });
   }

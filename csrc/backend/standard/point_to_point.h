@@ -31,7 +31,7 @@ class PointToPoint {
   std::shared_ptr<Transport> transport_;
   BackendPtr library_;
   std::atomic<Mailbox*> mailbox_ = nullptr;  // the transport's, once used
-  std::shared_ptr<MessageWaiter> waiter_ = std::make_shared<MessageWaiter>();
+  std::shared_ptr<MessageWaiter> waiter_ = std::make_shared<MessageWaiter>(*library_);
 
   std::mutex mutex_;
   std::multimap<int, Letter> toItself_;  // unmatched, by tag

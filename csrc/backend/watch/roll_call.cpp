@@ -16,20 +16,16 @@ constexpr auto kPeriod = 50ms;
 constexpr auto kLate = 500ms;
 constexpr const char* kKey = "roll_call";
 
-// One line for each rank: its number, the milliseconds that it waited, and what for.
+// One line for each rank: its number, the milliseconds that it waited, and what for. Throws if the
+// store goes meanwhile, since the lines so far would then blame ranks that were about to sign in.
 std::string collect(c10d::Store& store, const std::string& own, int size) {
-  std::string lines;
-  try {
-    store.append(kKey, std::vector<uint8_t>(own.begin(), own.end()));
-    for (const auto deadline = Clock::now() + kGrace;; std::this_thread::sleep_for(kPeriod)) {
-      lines = store.get_to_str(kKey);
-      if (std::ranges::count(lines, '\n') == size || Clock::now() >= deadline) {
-        break;
-      }
+  store.append(kKey, std::vector<uint8_t>(own.begin(), own.end()));
+  for (const auto deadline = Clock::now() + kGrace;; std::this_thread::sleep_for(kPeriod)) {
+    std::string lines = store.get_to_str(kKey);
+    if (std::ranges::count(lines, '\n') == size || Clock::now() >= deadline) {
+      return lines;
     }
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): its host may be the lost rank
   }
-  return lines;
 }
 
 Attendance summarize(const std::string& lines, int size) {

@@ -14,14 +14,18 @@ GlooTransport::GlooTransport(c10::intrusive_ptr<c10d::Backend> gloo)
 void GlooTransport::exchangeWhile(Messages sends, Messages receives,
                                   const std::function<void()>& meanwhile) {
   using std::chrono::milliseconds;
-  const auto deadline = Clock::now() + waitLimits().timeout;
-  std::vector<c10::intrusive_ptr<c10d::Work>> works;
+  const auto begin = Clock::now();
+  const auto timeLeft = [&] {
+    const auto left = begin + waitLimits().timeout - Clock::now();
+    return std::max(std::chrono::ceil<milliseconds>(left), milliseconds(1));
+  };
+  std::vector<std::pair<c10::intrusive_ptr<c10d::Work>, int>> works;  // each with its peer
   const auto post = [&](Messages messages, auto call) {
     for (const Message& message : messages) {
       for (int64_t at = 0; at < message.bytes; at += kPieceBytes) {
         std::vector tensors{
             bytesAt(message.data + at, std::min(kPieceBytes, message.bytes - at), at::kCPU)};
-        works.push_back(((*gloo_).*call)(tensors, message.peer, kReservedTag));
+        works.emplace_back(((*gloo_).*call)(tensors, message.peer, kReservedTag), message.peer);
       }
     }
   };
@@ -29,12 +33,14 @@ void GlooTransport::exchangeWhile(Messages sends, Messages receives,
   post(receives, &c10d::Backend::recv);
   post(sends, &c10d::Backend::send);
   meanwhile();
-  for (const auto& work : works) {
-    work->wait(std::max(std::chrono::ceil<milliseconds>(deadline - Clock::now()), milliseconds(1)));
+  for (const auto& [work, peer] : works) {
+    while (!lookout_.wait(*work, peer, begin, timeLeft())) {
+    }
   }
 }
 
 void GlooTransport::disconnect() {
+  lookout_.cancel();
   // Gloo's abort() releases nothing, but a receive that times out closes every connection.
   std::vector never{at::empty({1}, at::kByte)};
   for (int tag = kReservedTag + 1; tag <= kReservedTag + kReservedTags; ++tag) {
@@ -44,17 +50,6 @@ void GlooTransport::disconnect() {
       } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): failing is the purpose
       }
     }
-  }
-}
-
-bool GlooTransport::lost(int peer) {
-  // Posting on a closed connection throws.
-  std::vector never{at::empty({1}, at::kByte)};
-  try {
-    gloo_->recv(never, peer, kReservedTag + 1);
-    return false;
-  } catch (const std::exception&) {
-    return true;
   }
 }
 

@@ -1,16 +1,9 @@
 #pragma once
 
-#include <torch/csrc/distributed/c10d/Backend.hpp>
-
+#include "transport/gloo/lookout.h"
 #include "transport/transport.h"
 
 namespace adasum {
-
-// Keeps our messages apart from the user's sends and receives on the same connections.
-inline constexpr int kReservedTag = 0x7ADA5000;
-// So many tags after it are never sent on. Tags pick one of Gloo's contexts, of which there is one
-// for each network interface.
-inline constexpr int kReservedTags = 16;
 
 class GlooTransport final : public BackgroundTransport {
  public:
@@ -20,10 +13,11 @@ class GlooTransport final : public BackgroundTransport {
                      const std::function<void()>& meanwhile) override;
   Traits traits() const override { return {.overSockets = true}; }
   void disconnect() override;
-  bool lost(int peer) override;
+  bool lost(int peer) override { return isConnectionLost(*gloo_, peer); }
 
  private:
   c10::intrusive_ptr<c10d::Backend> gloo_;
+  Lookout lookout_{*gloo_};
 };
 
 }  // namespace adasum

@@ -14,7 +14,7 @@ constexpr Clock::duration kLongestSlice = 10ms;
 
 }  // namespace
 
-MessageWaiter::Id MessageWaiter::add(c10::intrusive_ptr<c10d::Work> work, Done done) {
+MessageWaiter::Id MessageWaiter::add(c10::intrusive_ptr<c10d::Work> work, int peer, Done done) {
   const std::scoped_lock lock(mutex_);
   if (entries_.size() >= waiters_.size() && waiters_.size() < kWaiters) {
     waiters_.emplace_back(&MessageWaiter::serve, this);
@@ -23,7 +23,7 @@ MessageWaiter::Id MessageWaiter::add(c10::intrusive_ptr<c10d::Work> work, Done d
     timer_ = std::thread(&MessageWaiter::keepTime, this);
   }
   const Id id = nextId_++;
-  entries_[id] = queued_.insert(queued_.end(), {id, std::move(work), std::move(done)});
+  entries_[id] = queued_.insert(queued_.end(), {id, std::move(work), peer, std::move(done)});
   lastNews_ = Clock::now();
   wakeWaiter_.notify_one();
   if (entries_.size() == kWaiters + 1) {
@@ -48,14 +48,6 @@ void MessageWaiter::setAwaited(Id id, bool awaited) {
   }
 }
 
-void MessageWaiter::cancel() {
-  const std::scoped_lock lock(mutex_);
-  cancelled_ = true;
-  for (const Entry& entry : attended_) {
-    entry.work->abort();
-  }
-}
-
 void MessageWaiter::join() {
   cancel();
   std::unique_lock lock(mutex_);
@@ -68,6 +60,7 @@ void MessageWaiter::join() {
   wakeWaiter_.notify_all();
   wakeTimer_.notify_one();
   std::ranges::for_each(threads, &std::thread::join);
+  lookout_.join();
 }
 
 void MessageWaiter::serve() {
@@ -81,14 +74,13 @@ void MessageWaiter::serve() {
     const auto entry = queued_.begin();
     attended_.splice(attended_.end(), queued_, entry);
     entry->sliceBegan = Clock::now();
-    const bool cancelled = cancelled_;
     lock.unlock();
 
     std::exception_ptr error;
     bool ended = true;
     try {
-      // Our own Work keeps the group's timeout. Once cancelled, what has arrived still succeeds.
-      ended = entry->work->wait(cancelled ? 1ms : kCentury);
+      // Our own Work keeps the group's timeout.
+      ended = lookout_.wait(*entry->work, entry->peer, entry->posted, kCentury);
     } catch (...) {
       error = std::current_exception();
     }

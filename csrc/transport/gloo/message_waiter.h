@@ -6,10 +6,9 @@
 
 #include <condition_variable>
 #include <list>
-#include <torch/csrc/distributed/c10d/Work.hpp>
 #include <unordered_map>
 
-#include "common/clock.h"
+#include "transport/gloo/lookout.h"
 
 namespace adasum {
 
@@ -19,15 +18,17 @@ class MessageWaiter {
   // Gets the error, if any. Runs on a waiter's thread, and does not throw.
   using Done = std::function<void(const std::exception_ptr&)>;
 
+  // `gloo` must stay until join().
+  explicit MessageWaiter(c10d::Backend& gloo) : lookout_(gloo) {}
   ~MessageWaiter() { join(); }
 
-  Id add(c10::intrusive_ptr<c10d::Work> work, Done done);
+  Id add(c10::intrusive_ptr<c10d::Work> work, int peer, Done done);
   // While a thread is blocked on a message, it goes first and keeps its waiter.
   void setAwaited(Id id, bool awaited);
 
   // Fails all unfinished messages, now and later. For when the connections are closed, which does
   // not end a receive from any rank or a message that is halfway.
-  void cancel();
+  void cancel() { lookout_.cancel(); }
   // No message may be added afterwards.
   void join();
 
@@ -35,7 +36,9 @@ class MessageWaiter {
   struct Entry {
     Id id;
     c10::intrusive_ptr<c10d::Work> work;
+    int peer;
     Done done;
+    Clock::time_point posted = Clock::now();
     int awaitedBy = 0;
     std::optional<Clock::time_point> sliceBegan = {};  // set while it has a waiter
 
@@ -50,6 +53,7 @@ class MessageWaiter {
   Clock::duration sliceLength() const;
   void abortSlicesBegunBy(Clock::time_point time, size_t most);
 
+  Lookout lookout_;
   std::mutex mutex_;
   std::condition_variable wakeWaiter_;
   std::condition_variable wakeTimer_;
@@ -58,7 +62,6 @@ class MessageWaiter {
   std::unordered_map<Id, Entries::iterator> entries_;
   Id nextId_ = 0;
   Clock::time_point lastNews_;
-  bool cancelled_ = false;
   bool stopping_ = false;
   std::vector<std::thread> waiters_;
   std::thread timer_;

@@ -25,7 +25,8 @@ class SharedHeap {
     ino_t inode = 0;
   };
 
-  // A forked child gets a new one. What it writes to the old one's blocks stays its own.
+  // A forked child gets a new one. What it writes to the old one's blocks stays its own, but
+  // elsewhere it sees its parent's later writes. A snapshot would cost each DataLoader a copy.
   static SharedHeap& ofProcess();
 
   const Address& address() const { return address_; }

@@ -6,6 +6,11 @@ namespace adasum {
 namespace {
 
 constexpr int64_t kCopiedAtOnce = 256 << 10;
+constexpr std::chrono::milliseconds kAliveFor{1};
+
+std::exception_ptr lossOf(int peer) {
+  return std::make_exception_ptr(Error({Failure::Kind::PeerLost, {peer}}));
+}
 
 LetterPtr takeFirst(std::deque<LetterPtr>& queue) {
   LetterPtr first = std::move(queue.front());
@@ -174,7 +179,7 @@ bool Letters::copyFromHeap(int peer) {
     }
   }
   if (segment_.leftMeanwhile(peer)) {
-    end(takeFirst(its.toCopy), std::make_exception_ptr(Error({Failure::Kind::PeerLost, {peer}})));
+    end(takeFirst(its.toCopy), lossOf(peer));
   } else {
     its.toPost.push_back(takeFirst(its.toCopy));  // with nothing, if its heap is out of reach
   }
@@ -194,12 +199,27 @@ bool Letters::load(Letter& letter, Packet& packet, int amongSlots) {
   return slot >= 0;
 }
 
+// Asking the kernel would show in the time of a short letter, so an answer serves for a while.
+bool Letters::isGone(int peer) {
+  const auto now = Clock::now();
+  if (now < peers_[peer].seenAlive + kAliveFor) {
+    return segment_.member(peer).left;
+  }
+  const bool gone = segment_.gone(peer);
+  peers_[peer].seenAlive = gone ? Clock::time_point() : now;
+  return gone;
+}
+
 bool Letters::post(int peer) {
   Peer& its = peers_[peer];
   if (its.toPost.empty() || !pipes_.hasRoom(peer)) {
     return false;
   }
   LetterPtr letter = takeFirst(its.toPost);
+  if (letter->outgoing && isGone(peer)) {
+    end(std::move(letter), lossOf(peer));
+    return true;
+  }
   Packet packet{.kind = kOffer, .tag = letter->tag, .id = letter->id, .length = letter->length};
   if (!letter->outgoing) {
     packet.kind = kReply;
@@ -231,7 +251,7 @@ bool Letters::stream(int peer) {
   if (!load(letter, packet, pipes_.slotCount())) {
     return false;
   }
-  pipes_.post(peer, packet);
+  peers_[peer].lastPart = pipes_.post(peer, packet);
   if (letter.moved == letter.length) {
     end(takeFirst(queue));
   }
@@ -240,29 +260,28 @@ bool Letters::stream(int peer) {
 
 bool Letters::awaits(int peer) const {
   const Peer& its = peers_[peer];
+  // Letters to others may be waiting for the slots that it has yet to read.
+  const bool holdsSlots = queued_ && its.lastPart != 0 && !pipes_.wasRead(peer, its.lastPart);
   return its.unmatched > 0 || !its.toPost.empty() || !its.toStream.empty() ||
-         !its.offered.empty() || !its.arriving.empty();
+         !its.offered.empty() || !its.arriving.empty() || holdsSlots;
 }
 
-void Letters::fail(int peer, const Failure& failure) {
+void Letters::failAll(const Failure& failure) {
   const auto error = std::make_exception_ptr(Error(failure));
-  const bool all = peer == Letter::kAnyRank;
-  for (auto each = receives_.begin(); each != receives_.end();) {
-    if (const auto receive = each++; all || receive->first.second == peer) {
-      end(std::move(receives_.extract(receive).mapped()), error);
+  const auto failEach = [&](auto& map) {
+    for (auto& [key, letter] : std::exchange(map, {})) {
+      end(std::move(letter), error);
     }
-  }
-  for (Peer& its : all ? std::span(peers_) : std::span(peers_).subspan(peer, 1)) {
+  };
+  failEach(receives_);
+  for (Peer& its : peers_) {
     for (Queue* queue : {&its.toPost, &its.toStream, &its.toCopy}) {
       while (!queue->empty()) {
         end(takeFirst(*queue), error);
       }
     }
-    for (auto* waiting : {&its.offered, &its.arriving}) {
-      for (auto& [id, letter] : std::exchange(*waiting, {})) {
-        end(std::move(letter), error);
-      }
-    }
+    failEach(its.offered);
+    failEach(its.arriving);
     its.unmatched = 0;
   }
 }

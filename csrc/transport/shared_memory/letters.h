@@ -47,9 +47,8 @@ class Letters {
   bool advance();
   // Whether advance() may have something to do.
   bool hasNews() const;
-  // Fails the letters that wait for `peer`, or for anyone with Letter::kAnyRank.
-  void fail(int peer, const Failure& failure);
   bool awaits(int peer) const;
+  void failAll(const Failure& failure);
 
   std::vector<LetterPtr> takeEnded() { return std::exchange(ended_, {}); }
 
@@ -70,6 +69,8 @@ class Letters {
     std::map<uint64_t, LetterPtr> offered;
     std::map<uint64_t, LetterPtr> arriving;
     int64_t unmatched = 0;  // receives that name it
+    uint64_t lastPart = 0;  // its packet's number
+    Clock::time_point seenAlive;
   };
 
   void addReceive(LetterPtr letter);
@@ -78,6 +79,7 @@ class Letters {
   void match(LetterPtr letter, int peer, const Packet& offer);
   void unload(Letter& letter, const Packet& packet);
   bool copyFromHeap(int peer);
+  bool isGone(int peer);
   bool post(int peer);
   bool stream(int peer);
   bool load(Letter& letter, Packet& packet, int amongSlots);

@@ -222,7 +222,10 @@ void LocalExchange::letGo() {
 }
 
 bool LocalExchange::awaits(int localPeer) const {
-  return peers_[localPeer].sends.first != kNone || peers_[localPeer].receives.first != kNone;
+  const Peer& peer = peers_[localPeer];
+  // One that has all its packets may still have the slots that we need for another.
+  return peer.sends.first != kNone || peer.receives.first != kNone ||
+         (sending() && localPeer != segment_.localRank() && !pipes_.wasAllRead(localPeer));
 }
 
 bool LocalExchange::lends() const {

@@ -27,7 +27,7 @@ void Mailbox::add(Letter letter) {
   letters_.add(std::move(owned));
   const bool more = letters_.advance() && letters_.hasNews();
   if (cancelled_) {
-    letters_.fail(Letter::kAnyRank, {Failure::Kind::Disconnected});
+    letters_.failAll({Failure::Kind::Disconnected});
   }
   const bool dormant = !looksIn_;
   reportEnded(lock);
@@ -113,7 +113,7 @@ void Mailbox::work() {
     segment_->doorbell(segment_->localRank(), kMailLane)
         .sleepUntil([&] { return came = came || over() || advance(); },
                     [&] {
-                      failThoseOfLostPeers();
+                      failIfPeerIsLost();
                       return !over();
                     },
                     Doorbell::kRoom);
@@ -121,13 +121,15 @@ void Mailbox::work() {
   }
 }
 
-void Mailbox::failThoseOfLostPeers() {
+void Mailbox::failIfPeerIsLost() {
   Lock lock(mutex_);
   for (int peer = 0; peer < segment_->localSize(); ++peer) {
     if (letters_.awaits(peer) && segment_->gone(peer)) {
       while (letters_.advance()) {  // it may have done its part just before
       }
-      letters_.fail(peer, {Failure::Kind::PeerLost, {peer}});
+      if (letters_.awaits(peer)) {
+        letters_.failAll({Failure::Kind::PeerLost, {peer}});  // since that breaks the group
+      }
     }
   }
   reportEnded(lock);
@@ -138,7 +140,7 @@ void Mailbox::cancel() {
   cancelled_ = true;
   while (letters_.advance()) {  // what has arrived still succeeds
   }
-  letters_.fail(Letter::kAnyRank, {Failure::Kind::Disconnected});
+  letters_.failAll({Failure::Kind::Disconnected});
   lock.unlock();
   wakeThread();  // to report them, since that may wait for our caller
 }

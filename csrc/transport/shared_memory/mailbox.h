@@ -36,7 +36,7 @@ class Mailbox {
   void reportEnded(Lock& lock);
   void serve();
   void work();
-  void failThoseOfLostPeers();
+  void failIfPeerIsLost();
   void wakeThread();
 
   std::shared_ptr<SharedSegment> segment_;

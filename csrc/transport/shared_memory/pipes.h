@@ -44,6 +44,7 @@ class Pipes {
   // Returns the packet's number, which is not zero.
   uint64_t post(int localPeer, const Packet& packet);
   bool wasRead(int localPeer, uint64_t number) const;
+  bool wasAllRead(int localPeer) const { return wasRead(localPeer, counts_[localPeer].posted); }
   bool wasDeclined(int localPeer, uint64_t number) const;
   // One of the first `among`, or -1.
   int takeSlot(int readerCount, int among);

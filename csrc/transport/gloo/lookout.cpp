@@ -1,0 +1,97 @@
+#include "transport/gloo/lookout.h"
+
+#include <c10/util/ScopeExit.h>
+#include <pthread.h>
+
+#include "common/failure.h"
+
+namespace adasum {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Each question leaves a few bytes behind in Gloo, until the group ends.
+constexpr Clock::duration kLookoutPeriod = 1s;
+
+}  // namespace
+
+bool isConnectionLost(c10d::Backend& gloo, int peer) {
+  // Posting on a closed connection throws.
+  std::vector never{at::empty({1}, at::kByte)};
+  try {
+    gloo.recv(never, peer, kReservedTag + 1);
+    return false;
+  } catch (const std::exception&) {
+    return true;
+  }
+}
+
+void Lookout::join() {
+  {
+    const std::scoped_lock lock(mutex_);
+    stopping_ = true;
+  }
+  stop_.notify_one();
+  if (thread_.joinable()) {
+    thread_.join();
+  }
+}
+
+bool Lookout::wait(c10d::Work& work, int peer, Clock::time_point posted,
+                   std::chrono::milliseconds timeout) {
+  std::unique_lock lock(mutex_);
+  if (!thread_.joinable()) {
+    thread_ = std::thread(&Lookout::run, this);
+  }
+  const bool hopeless = isHopeless(peer);
+  const bool cancelled = cancelled_;
+  const auto entry = waits_.insert(waits_.end(), {&work, peer, posted});
+  lock.unlock();
+  const auto leave = c10::make_scope_exit([&] {
+    lock.lock();
+    waits_.erase(entry);
+  });
+  try {
+    return work.wait(hopeless ? 1ms : timeout);
+  } catch (const std::runtime_error&) {
+    if (!hopeless) {
+      throw;
+    }
+    throw Error(cancelled ? Failure{Failure::Kind::Disconnected}
+                          : Failure{Failure::Kind::PeerLost, {peer}});
+  }
+}
+
+void Lookout::cancel() {
+  const std::scoped_lock lock(mutex_);
+  cancelled_ = true;
+  abortHopeless();
+}
+
+void Lookout::abortHopeless() {
+  for (const Wait& wait : waits_) {
+    if (isHopeless(wait.peer)) {
+      wait.work->abort();
+    }
+  }
+}
+
+void Lookout::run() {
+  pthread_setname_np(pthread_self(), "adasum-lookout");
+  std::unique_lock lock(mutex_);
+  while (!stop_.wait_for(lock, kLookoutPeriod, [&] { return stopping_; })) {
+    std::set<int> awaited;
+    for (const Wait& wait : waits_) {
+      if (wait.peer >= 0 && Clock::now() > wait.posted + kLookoutPeriod / 2) {
+        awaited.insert(wait.peer);
+      }
+    }
+    lock.unlock();
+    std::erase_if(awaited, [&](int peer) { return !isConnectionLost(gloo_, peer); });
+    lock.lock();
+    lostPeers_.merge(awaited);
+    abortHopeless();
+  }
+}
+
+}  // namespace adasum

@@ -1,0 +1,140 @@
+"""A random rank is killed or stopped at a random moment, in any call."""
+
+import itertools
+import os
+import random
+import re
+import signal
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from test_waiting import store
+from torch_adasum import ADASUM
+
+pytestmark = [
+    pytest.mark.transports("shared", "gloo"),
+    pytest.mark.filterwarnings("ignore::FutureWarning"),
+]
+
+RANKS = 3
+STALL_TIMEOUT = 4
+
+
+def pass_round(source, target, rank):
+    works = [dist.isend(source, (rank + 1) % RANKS), dist.irecv(target, (rank - 1) % RANKS)]
+    for work in works:
+        work.wait()
+
+
+# Each gets tensors of a row for each rank, and returns what it has filled, and with how many times
+# the input's value.
+CALLS = {
+    "adasum": lambda x, y, rank: (dist.all_reduce(x, ADASUM), x, 1),
+    "all_reduce": lambda x, y, rank: (dist.all_reduce(x), x, RANKS),
+    "reduce": lambda x, y, rank: (dist.reduce(x, 0), x, 1 if rank else RANKS),
+    "broadcast": lambda x, y, rank: (dist.broadcast(y if rank else x, 0), y if rank else x, 1),
+    "all_gather": lambda x, y, rank: (dist.all_gather(list(y), x[0]), y, 1),
+    "reduce_scatter": lambda x, y, rank: (dist.reduce_scatter(y[0], list(x)), y[0], RANKS),
+    "all_to_all": lambda x, y, rank: (dist.all_to_all_single(y, x), y, 1),
+    "send": lambda x, y, rank: (pass_round(x, y, rank), y, 1),
+    "barrier": lambda x, y, rank: (dist.barrier(), x, 1),
+}
+
+
+def call_until_a_loss(rank, name, length, victim, how, delay):
+    """Returns the seconds from the loss to its error, and those that closing took."""
+    backend = dist.group.WORLD._get_backend(torch.device("cpu"))
+    x, y = (
+        backend.allocate_tensor(RANKS * length, dtype=torch.float32, device=torch.device("cpu"))
+        if rank == 1
+        else torch.empty(RANKS * length)
+        for _ in range(2)
+    )
+    x, y = x.view(RANKS, -1), y.view(RANKS, -1)
+    dist.barrier()
+    lost_at = time.monotonic() + delay
+    if rank == victim:
+        threading.Timer(delay, os.kill, (os.getpid(), how)).start()
+    with pytest.raises(dist.DistBackendError) as error:  # noqa: PT012
+        for step in itertools.count(1):
+            _, result, factor = CALLS[name](x.fill_(step), y, rank)
+            assert result[..., ::97].eq(factor * step).all(), "a wrong success"
+    noticed = time.monotonic()
+    assert re.findall(r"Missing: (.*?) \(", str(error.value)) == [f"rank {victim}"], error.value
+    dist.group.WORLD.abort() if rank % 2 else None
+    dist.destroy_process_group()
+    return noticed - lost_at, time.monotonic() - noticed
+
+
+def trial(workers, seed):
+    choose = random.Random(seed)
+    arguments = {
+        "rank": None,
+        "name": list(CALLS)[seed % len(CALLS)],
+        "length": choose.choice([1, 30_000, 2_000_000]),
+        "victim": choose.randrange(RANKS),
+        "how": signal.SIGSTOP if choose.random() < 0.2 else signal.SIGKILL,
+        "delay": choose.uniform(0, 0.3),
+    }
+    # A death must be noticed long before the timeout, which here is beyond the test's limit.
+    timeout = STALL_TIMEOUT if arguments["how"] == signal.SIGSTOP else 3000
+    times = workers.run(
+        RANKS, call_until_a_loss, arguments, timeout=timeout, victim=arguments["victim"]
+    )
+    return arguments["how"], *map(max, zip(*times.values(), strict=True))
+
+
+@pytest.mark.parametrize("seed", range(len(CALLS)))
+def test_a_loss_is_noticed_and_named_and_no_result_is_wrong(workers, seed):
+    trial(workers, seed)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("seeds", [range(at, at + 50) for at in range(0, 500, 50)], ids=str)
+def test_so_it_is_in_many_trials(workers, seeds):
+    results = [trial(workers, seed) for seed in seeds]
+    deaths = [noticed for how, noticed, _ in results if how == signal.SIGKILL]
+    closing = max(closed for *_, closed in results)
+    print(f"{workers.transport}: errors within {max(deaths):.1f} s, closed within {closing:.1f} s")
+
+
+def send_to_the_dead(rank):
+    dist.barrier()
+    if rank == 1:
+        store().set("process", str(os.getpid()))
+        os.kill(os.getpid(), signal.SIGKILL)
+    process = store().get("process").decode()
+    while "zombie" not in Path(f"/proc/{process}/status").read_text():
+        time.sleep(0.01)
+    time.sleep(0.1)  # for Gloo to hear of it
+    with pytest.raises(dist.DistBackendError, match="Missing: rank 1"):
+        dist.send(torch.ones(100), 1)
+
+
+def test_a_short_send_to_a_dead_rank_fails(workers):
+    workers.run(2, send_to_the_dead, {"rank": None}, victim=1)
+
+
+def send_past_a_rank_that_died_reading(rank):
+    tensor = torch.ones(1 << 18)  # as much as all slots hold
+    if rank == 2:
+        store().wait(["offered"])
+        dist.irecv(tensor, 0)
+        os.kill(os.getpid(), signal.SIGKILL)
+    if rank == 0:
+        dist.isend(tensor, 2)
+        store().set("offered", "")
+        time.sleep(0.2)
+    # Rank 2 may have read it all after all. Then only the barrier fails.
+    with pytest.raises(dist.DistBackendError, match="Missing: rank 2"):  # noqa: PT012
+        (dist.recv if rank else dist.send)(tensor, 1 - rank)
+        dist.barrier()
+
+
+def test_a_dead_rank_holds_up_no_send_to_another(workers):
+    workers.run(3, send_past_a_rank_that_died_reading, {"rank": None}, timeout=3000, victim=2)
