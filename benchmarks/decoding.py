@@ -1,6 +1,7 @@
 """Tensor-parallel decoding, one token at a time, beside stock Gloo. Start it with torchrun.
 
 The layers are split as in Megatron-LM: by hand with `dist.all_reduce`, and by torch's DTensor.
+Torch's `fake` backend does nothing, and so shows what no backend could beat.
 """
 
 import copy
@@ -8,6 +9,7 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
+import torch.testing._internal.distributed.fake_pg
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -62,7 +64,7 @@ def decode(words, blocks):
 
 def main():
     dist.init_process_group("gloo")
-    groups = {name: dist.new_group(backend=name) for name in ("gloo", "adasum")}
+    groups = {name: dist.new_group(backend=name) for name in ("gloo", "adasum", "fake")}
     torch.manual_seed(0)
     words, whole = torch.randn(WORDS, WIDTH) / WIDTH, [Block() for _ in range(LAYERS)]
     for split in (split_by_hand, split_by_dtensor):
@@ -72,10 +74,11 @@ def main():
             for block in blocks:
                 split(block, group)
             calls[name] = partial(decode, words, blocks)
-            assert calls[name]() == decode(words, whole)
-        stock, ours = (TOKENS / each for each in median_seconds(calls, rounds=7, warmup=0).values())
-        if dist.get_rank() == 0:
-            print(f"{split.__name__}: {ours:.0f} tokens/s, Gloo {stock:.0f}: {ours / stock:.2f}×")
+            assert calls[name]() == decode(words, whole) or name == "fake"
+        seconds = median_seconds(calls, rounds=15, warmup=0)
+        for name, each in seconds.items() if dist.get_rank() == 0 else []:
+            speed = f"{TOKENS / each:.0f} tokens/s, {seconds['gloo'] / each:.2f}× Gloo's"
+            print(f"{split.__name__} on {name}: {speed}")
     dist.destroy_process_group()
 
 

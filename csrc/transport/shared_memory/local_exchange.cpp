@@ -15,6 +15,7 @@ constexpr int64_t kFewestLentBytes = 16 << 10;
 constexpr int64_t kFewestKernelBytes = 32 << 10;
 constexpr int64_t kMostKernelBytesBothWays = 1 << 20;
 constexpr int64_t kMostKernelBytes = 1 << 30;
+constexpr int64_t kFewestPartBytes = 16 << 10;
 // Of a loan, between looks at the other messages.
 constexpr int64_t kStrideBytes = 256 << 10;
 
@@ -122,9 +123,14 @@ bool LocalExchange::advanceCopy(std::span<Send> sends) {
     return false;
   }
   Send& send = sends[0];
+  // In several parts, the receiver's copy overlaps ours.
+  const int64_t part =
+      mode_ == Mode::InPlace
+          ? send.message.bytes
+          : std::max(kFewestPartBytes, send.message.bytes / 8 / kCacheLine * kCacheLine);
   Packet packet{.where = send.where,
                 .length = send.message.bytes,
-                .bytes = std::min(send.message.bytes - send.done, pipes_.slotBytes())};
+                .bytes = std::min({send.message.bytes - send.done, part, pipes_.slotBytes()})};
   if (send.where == Where::Packet) {
     std::memcpy(packet.data.data(), send.message.data, packet.bytes);
   } else {
