@@ -25,7 +25,7 @@ CXX_FILES := $(shell find csrc test -regex '.*\.\(cpp\|h\|inc\|cu\|cuh\)')
 .PHONY: demo test lint format bench conformance test-gpu test-versions test-install packages
 .PHONY: test-multinode test-sanitizers test-arm convergence convergence-attach soak FORCE
 .PHONY: convergence-local slow-link checks build-core run-test run-cpp-tests run-python-tests run-lint
-.PHONY: simulated-gpu run-gpu-tests check-sass host-work test-mutations peers crowded
+.PHONY: simulated-gpu run-gpu-tests check-sass host-work test-mutations peers crowded recovery
 ifndef PARALLEL
 .NOTPARALLEL:
 endif
@@ -100,6 +100,9 @@ peers: packages $(VENV)/.package $(VENV)/.test build/peers/deepspeed build/mpich
 crowded: $(VENV)/.package
 	OMP_NUM_THREADS=1 tools/on-loopback python benchmarks/crowded.py
 
+recovery: $(VENV)/.package $(VENV)/.test
+	OMP_NUM_THREADS=1 tools/on-loopback python benchmarks/recovery.py
+
 convergence: $(VENV)/.package $(VENV)/.plots
 	@tools/need-packages dataset-fashion-mnist
 	tools/on-loopback python benchmarks/convergence.py
@@ -147,7 +150,8 @@ test-multinode: packages $(VENV)/.package $(VENV)/.test
 	test/multinode/run.sh
 
 soak: packages $(VENV)/.package $(VENV)/.test
-	tools/on-loopback pytest -q -s -m soak
+	tools/on-loopback pytest -q -s -m soak $(GPU_TESTS:%=--ignore %)
+	tools/on-simulated-gpu pytest -q -s -m soak $(GPU_TESTS)
 
 test-sanitizers: packages $(VENV)/.package
 	test/sanitizers.sh

@@ -16,10 +16,12 @@ constexpr int64_t kHeaderBytes = 64;
 struct Vote {
   uint64_t hash;
   uint64_t balance = 0;
+  Waits waits = {};
   uint64_t dissent = 0;
 
   void merge(const Vote& other) {
     balance += other.balance;
+    waits.merge(other.waits);
     dissent |= other.dissent | (hash ^ other.hash);
   }
   bool carried() const { return balance == 0 && dissent == 0; }
@@ -79,12 +81,24 @@ std::vector<std::string> allGatherText(Transport& transport, std::string text) {
   throw Error({Failure::Kind::Disagreement});
 }
 
+Vote ownVote(const Context& context, const Signature& signature) {
+  return {signature.hash, signature.balance, context.waits};
+}
+
+void conclude(Context& context, const Signature& signature, const Vote& vote) {
+  if (!vote.carried()) {
+    explain(context.transport, signature);
+  }
+  context.waits = vote.waits;
+}
+
 // A rank's first message to each peer, and from each: a header, and what is attached to it.
 class FirstMessages {
  public:
   // Without `separate`, all peers get the same.
   FirstMessages(Context& context, bool separate)
-      : transport_(context.transport),
+      : context_(context),
+        transport_(context.transport),
         peers_(transport_.size() - 1),
         room_(roundUp(kAttachedBytes / std::max(peers_, 1), kHeaderBytes)),
         separate_(separate),
@@ -106,21 +120,25 @@ class FirstMessages {
     std::array<Message, kMaxInputs> receives;
     for (int i = 0; i < peers_; ++i) {
       const int peer = i < transport_.rank() ? i : i + 1;
-      const Header header{signature.hash, signature.balance, attached_[separate_ ? peer : 0]};
+      const Header header{signature.hash, signature.balance,
+                          static_cast<uint64_t>(attached_[separate_ ? peer : 0]),
+                          context_.waits.least, context_.waits.elapsed};
       std::memcpy(outgoing(peer), &header, sizeof(header));
       sends[i] = {peer, outgoing(peer),
                   header.attached > 0 ? kHeaderBytes + header.attached : int64_t{sizeof(header)}};
       receives[i] = {peer, incoming(peer), kHeaderBytes + room_};
     }
     transport_.exchange(std::span(sends).first(peers_), std::span(receives).first(peers_));
-    Vote vote{signature.hash, signature.balance};
+    Vote vote = ownVote(context_, signature);
     for (int i = 0; i < peers_; ++i) {
       const Header header = headerFrom(receives[i].peer);
-      vote.merge({header.hash, header.balance});
+      vote.merge({header.hash,
+                  header.balance,
+                  {.lastRank = receives[i].peer,
+                   .least = static_cast<uint32_t>(header.waited),
+                   .elapsed = static_cast<uint32_t>(header.elapsed)}});
     }
-    if (!vote.carried()) {
-      explain(transport_, signature);
-    }
+    conclude(context_, signature, vote);
   }
 
   std::span<const std::byte> attachedBy(int peer) const {
@@ -128,11 +146,15 @@ class FirstMessages {
   }
 
  private:
+  // Packed, so that alone it fits a packet in shared memory.
   struct Header {
     uint64_t hash;
     uint64_t balance;
-    int64_t attached;  // bytes
+    uint64_t attached : 18;  // bytes
+    uint64_t waited : 23;
+    uint64_t elapsed : 23;
   };
+  static_assert(kAttachedBytes < 1 << 18 && Waits::kMost < 1 << 23);
 
   int indexOf(int peer) const { return peer < transport_.rank() ? peer : peer - 1; }
   std::byte* slot(int index) const { return slots_ + index * (kHeaderBytes + room_); }
@@ -145,6 +167,7 @@ class FirstMessages {
     return header;
   }
 
+  Context& context_;
   Transport& transport_;
   int peers_;
   int64_t room_;
@@ -194,7 +217,7 @@ void agreeAndDeliver(Context& context, const Signature& signature, std::vector<M
 void agreeByTree(Context& context, const Signature& signature) {
   std::vector<int> ranks(context.transport.size());
   std::iota(ranks.begin(), ranks.end(), 0);
-  Vote vote{signature.hash, signature.balance};
+  Vote vote = ownVote(context, signature);
   std::array<Vote, kMaxInputs> votes{};
   allReduceSummary(context, ranks,
                    {reinterpret_cast<std::byte*>(&vote), sizeof(vote),
@@ -204,25 +227,21 @@ void agreeByTree(Context& context, const Signature& signature) {
                         vote.merge(votes[i]);
                       }
                     }});
-  if (!vote.carried()) {
-    explain(context.transport, signature);
-  }
+  conclude(context, signature, vote);
 }
 
 void agreeOnRing(Context& context, const Signature& signature) {
   Transport& transport = context.transport;
   const int ranks = transport.size();
-  Vote vote{signature.hash, signature.balance};
+  Vote vote = ownVote(context, signature);
   for (int step = 1; step < ranks; ++step) {
     Vote heard{0};
     transport.exchange(std::array{messageOf((transport.rank() + 1) % ranks, &vote)},
                        std::array{messageOf((transport.rank() + ranks - 1) % ranks, &heard)});
-    vote = {signature.hash, signature.balance};
+    vote = ownVote(context, signature);
     vote.merge(heard);
   }
-  if (!vote.carried()) {
-    explain(transport, signature);
-  }
+  conclude(context, signature, vote);
 }
 
 }  // namespace adasum

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "collectives/stragglers.h"
 #include "kernels/device.h"
 #include "transport/transport.h"
 
@@ -22,6 +23,8 @@ struct Context {
   Scratch inbox;   // other ranks' inputs
   Scratch flat;    // the payload in one piece; schedules leave it alone if the payload already is
   Scratch tables;  // Gram records and coefficients
+
+  Waits waits;  // this rank's before the ranks compare a call, and everyone's after
 
   // Lists for a standard call's round, kept to spare small calls their allocation.
   std::vector<Message> sends;

@@ -32,7 +32,8 @@ void positionsToRanks(Layout& layout, const std::vector<int>& column) {
 }  // namespace
 
 Mesh::Mesh(int rank, const std::vector<std::vector<int>>& columns, int shards, int block)
-    : shards_(shards),
+    : ranks_(static_cast<int>(columns.size() * columns.at(0).size())),
+      shards_(shards),
       block_(block),
       splitsLayers_(columns.size() > 1),
       wide_(route(rank, columns, kMaxInputs)),

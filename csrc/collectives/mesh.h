@@ -7,6 +7,7 @@
 //
 // A *block* is neighbours in a column whose mean is one input of Adasum. A *shard group* is
 // neighbours that each end with one chunk of the result. Either size is a multiple of the other.
+// With one shard, the last block may be short.
 //
 //     position        0   1   2   3   4   5   6   7
 //     blocks of 2     └─┬─┘   └─┬─┘   └─┬─┘   └─┬─┘    means
@@ -27,6 +28,7 @@ class Mesh {
   // `columns` has every rank of the group once, and all its entries have one length.
   Mesh(int rank, const std::vector<std::vector<int>>& columns, int shards, int block);
 
+  int ranks() const { return ranks_; }
   int shards() const { return shards_; }
   int block() const { return block_; }
   bool splitsLayers() const { return splitsLayers_; }
@@ -48,6 +50,7 @@ class Mesh {
   const Route& routeFor(DType dtype) const { return radixFor(dtype) == 2 ? inPairs_ : wide_; }
   Route route(int rank, const std::vector<std::vector<int>>& columns, int radix) const;
 
+  int ranks_;
   int shards_;
   int block_;
   bool splitsLayers_;

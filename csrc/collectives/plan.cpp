@@ -79,11 +79,13 @@ struct Planner {
   Plan plan = {};
   int adasumStages = 0;  // of all ranks
 
-  // Reduces every `count` neighbours to one.
+  // Reduces every `count` neighbours to one. The last may be fewer.
   Level reduceEvery(int count, const Level& level, bool takesMean) {
     Level next;
-    for (auto first = level.begin(); first != level.end(); first += count) {
-      next.push_back(reduce({first, first + count}, takesMean));
+    for (size_t first = 0; first < level.size(); first += count) {
+      const Block block =
+          Block(level).subspan(first, std::min<size_t>(count, level.size() - first));
+      next.push_back(reduce({block.begin(), block.end()}, takesMean));
     }
     return next;
   }

@@ -46,6 +46,7 @@ struct Failure {
     Destroyed,
     DestroyedUnfinished,
     Replaced,
+    NotConfigured,
   };
 
   Kind kind;
@@ -74,6 +75,17 @@ class __attribute__((visibility("default"))) Error : public std::runtime_error {
 
 inline Failure timedOut(std::chrono::milliseconds timeout, std::vector<int> ranks = {}) {
   return {.kind = Failure::Kind::TimedOut, .ranks = std::move(ranks), .timeout = timeout};
+}
+
+// For a receive from any rank.
+inline Failure allPeersLost(int rank, int size) {
+  Failure failure{Failure::Kind::PeerLost};
+  for (int peer = 0; peer < size; ++peer) {
+    if (peer != rank) {
+      failure.ranks.push_back(peer);
+    }
+  }
+  return failure;
 }
 
 }  // namespace adasum

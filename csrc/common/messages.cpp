@@ -44,7 +44,8 @@ std::string inSeconds(std::chrono::duration<double> duration) {
 std::string causeOf(const Failure& failure) {
   switch (failure.kind) {
     case Kind::PeerLost:
-      return listRanks(failure.ranks) + " has died or disconnected";
+      return listRanks(failure.ranks) + (failure.ranks.size() == 1 ? " has" : " have") +
+             " died or disconnected";
     case Kind::TimedOut:  // torch's own checks of a backend look for " timeout "
       return "timed out after " + std::to_string(failure.timeout.count()) + " ms" +
              (failure.ranks.empty() ? "" : " waiting for " + listRanks(failure.ranks)) +
@@ -70,6 +71,9 @@ std::string causeOf(const Failure& failure) {
       return "it was destroyed with calls unfinished";
     case Kind::Replaced:
       return "its members were replaced";
+    case Kind::NotConfigured:
+      return "it was made with enable_reconfigure=True, and has no members until it is "
+             "reconfigured";
   }
   return "";
 }
@@ -133,6 +137,14 @@ std::string waitExpiredMessage(const OperationId& operation, std::chrono::millis
   return "adasum: " + titleOf(operation) + " did not finish within the " +
          std::to_string(given.count()) +
          " ms given to wait(). It goes on, and you may wait for it again.";
+}
+
+std::string stragglerMessage(int globalRank, double waited, double elapsed) {
+  using Seconds = std::chrono::duration<double>;
+  return "adasum: " + listRanks({globalRank}) +
+         " is late again and again. The other ranks waited for it alone for " +
+         inSeconds(Seconds(waited)) + " of the last " + inSeconds(Seconds(elapsed)) +
+         ". Look at its data loading, and at what else runs on its host.";
 }
 
 std::string stallMessage(const Stall& stall) {

@@ -14,7 +14,7 @@ std::string failureMessage(const OperationId& operation, const Failure& failure)
 std::string refusalMessage(const Failure& failure);
 std::string forkedMessage();
 
-// Nothing has failed in these two.
+// Nothing has failed in the rest.
 std::string waitExpiredMessage(const OperationId& operation, std::chrono::milliseconds given);
 
 struct Stall {
@@ -26,5 +26,6 @@ struct Stall {
 };
 
 std::string stallMessage(const Stall& stall);
+std::string stragglerMessage(int globalRank, double waited, double elapsed);
 
 }  // namespace adasum

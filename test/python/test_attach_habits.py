@@ -235,7 +235,8 @@ def test_stats(rank):
 
     three = Three({name: torch.ones(2) for name in ("equal", "orthogonal", "zero")})
     model, optimizer, attachment = attached_ddp(three)
-    assert attachment.stats() == {"adasum/stretch": 1, "adasum/effective_ranks": 1}
+    none_late = {"adasum/late_rank": -1, "adasum/late_share": 0, "adasum/late_seconds": 0}
+    assert attachment.stats() == {"adasum/stretch": 1, "adasum/effective_ranks": 1, **none_late}
     model(rank).backward()
     optimizer.step()
     stretch = (1 + math.sqrt(2)) / 2
@@ -243,6 +244,7 @@ def test_stats(rank):
         assert attachment.stats() == {
             "adasum/stretch": stretch,
             "adasum/effective_ranks": stretch**2,
+            **none_late,
             "adasum/agreement/equal": 1,
             "adasum/agreement/orthogonal": 0,
         }

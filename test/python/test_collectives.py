@@ -270,4 +270,5 @@ def test_sequence_numbers_and_profiler_events():
         dist.barrier()
     assert backend._get_sequence_number_for_group() == 3
     names = [event.name for event in profile.events() if event.name.startswith("adasum:")]
+    names = [name for name in names if not name.endswith((":wait", ":work"))]
     assert names == ["adasum:all_reduce", "adasum:all_reduce(ADASUM)", "adasum:barrier"]

@@ -170,8 +170,8 @@ def test_what_a_batch_has_launched_before_a_refused_call_counts_as_a_call(rank):
     if rank == 0:
         group._start_coalescing(tensor.device)
         group.broadcast([tensor])
-        dist.isend(tensor, 1, tag=0x7ADA5000)
-        with pytest.raises(ValueError, match="reserved"):
+        dist.isend(tensor.expand(2, 2), 1)
+        with pytest.raises(ValueError, match=r"dense|contiguous"):
             group._end_coalescing(tensor.device)
     else:
         group.broadcast([tensor]).wait()

@@ -264,6 +264,18 @@ def test_nobody_is_called_missing_when_the_store_goes_with_rank_0(tmp_path):
     assert not any("Missing" in each for each in errors), errors
 
 
+@pytest.mark.ranks(3, timeout=3000)
+@pytest.mark.transports("shared", "gloo")
+def test_abort_is_prompt_although_gloo_was_told_to_connect_lazily(rank):
+    os.environ["TORCH_GLOO_LAZY_INIT"] = "1"
+    group = dist.new_group(backend="adasum", timeout=timedelta(seconds=3000))
+    assert os.environ["TORCH_GLOO_LAZY_INIT"] == "1"
+    dist.barrier()
+    late(rank)
+    group.abort()
+    release()
+
+
 def test_exit_with_a_call_that_can_never_finish_is_prompt(tmp_path):
     program = """
         import torch, torch.distributed as dist, torch_adasum as adasum

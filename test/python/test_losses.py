@@ -26,8 +26,8 @@ STALL_TIMEOUT = 4
 
 
 def pass_round(source, target, rank):
-    works = [dist.isend(source, (rank + 1) % RANKS), dist.irecv(target, (rank - 1) % RANKS)]
-    for work in works:
+    send = dist.P2POp(dist.isend, source, (rank + 1) % RANKS)
+    for work in dist.batch_isend_irecv([send, dist.P2POp(dist.irecv, target, (rank - 1) % RANKS)]):
         work.wait()
 
 
@@ -46,13 +46,13 @@ CALLS = {
 }
 
 
-def call_until_a_loss(rank, name, length, victim, how, delay):
+def call_until_a_loss(rank, name, length, victim, how, delay, device="cpu"):
     """Returns the seconds from the loss to its error, and those that closing took."""
     backend = dist.group.WORLD._get_backend(torch.device("cpu"))
     x, y = (
         backend.allocate_tensor(RANKS * length, dtype=torch.float32, device=torch.device("cpu"))
-        if rank == 1
-        else torch.empty(RANKS * length)
+        if rank == 1 and device == "cpu"
+        else torch.empty(RANKS * length, device=device)
         for _ in range(2)
     )
     x, y = x.view(RANKS, -1), y.view(RANKS, -1)
@@ -71,20 +71,21 @@ def call_until_a_loss(rank, name, length, victim, how, delay):
     return noticed - lost_at, time.monotonic() - noticed
 
 
-def trial(workers, seed):
+def trial(workers, seed, function=call_until_a_loss, longest=2_000_000, **options):
     choose = random.Random(seed)
+    stops = 1 if workers.transport == "mpi" else 0.2  # its launcher ends a job after a death
     arguments = {
         "rank": None,
         "name": list(CALLS)[seed % len(CALLS)],
-        "length": choose.choice([1, 30_000, 2_000_000]),
+        "length": choose.choice([1, 30_000, longest]),
         "victim": choose.randrange(RANKS),
-        "how": signal.SIGSTOP if choose.random() < 0.2 else signal.SIGKILL,
+        "how": signal.SIGSTOP if choose.random() < stops else signal.SIGKILL,
         "delay": choose.uniform(0, 0.3),
     }
     # A death must be noticed long before the timeout, which here is beyond the test's limit.
     timeout = STALL_TIMEOUT if arguments["how"] == signal.SIGSTOP else 3000
     times = workers.run(
-        RANKS, call_until_a_loss, arguments, timeout=timeout, victim=arguments["victim"]
+        RANKS, function, arguments, timeout=timeout, victim=arguments["victim"], **options
     )
     return arguments["how"], *map(max, zip(*times.values(), strict=True))
 
@@ -94,13 +95,74 @@ def test_a_loss_is_noticed_and_named_and_no_result_is_wrong(workers, seed):
     trial(workers, seed)
 
 
-@pytest.mark.soak
-@pytest.mark.parametrize("seeds", [range(at, at + 50) for at in range(0, 500, 50)], ids=str)
-def test_so_it_is_in_many_trials(workers, seeds):
-    results = [trial(workers, seed) for seed in seeds]
+@pytest.mark.transports("mpi")
+def test_so_is_a_stopped_rank_under_mpi(workers):
+    trial(workers, seed=0)
+
+
+def in_parts(trials):
+    parts = [range(at, at + 25) for at in range(0, trials, 25)]
+    return pytest.mark.parametrize("seeds", parts, ids=str)
+
+
+def report(label, results):
     deaths = [noticed for how, noticed, _ in results if how == signal.SIGKILL]
-    closing = max(closed for *_, closed in results)
-    print(f"{workers.transport}: errors within {max(deaths):.1f} s, closed within {closing:.1f} s")
+    stops = [noticed - STALL_TIMEOUT for how, noticed, _ in results if how == signal.SIGSTOP]
+    print(
+        f"\n{label}: {len(deaths)} deaths within {max(deaths, default=0):.1f} s, "
+        f"{len(stops)} stops within {max(stops, default=0):.1f} s of the timeout, "
+        f"closed within {max(closed for *_, closed in results):.1f} s"
+    )
+
+
+@pytest.mark.soak
+@in_parts(400)
+def test_so_it_is_in_many_trials(workers, seeds):
+    report(workers.transport, [trial(workers, seed) for seed in seeds])
+
+
+@pytest.mark.soak
+@pytest.mark.transports("mpi")
+@in_parts(50)
+def test_so_it_is_in_many_trials_under_mpi(workers, seeds):
+    report(workers.transport, [trial(workers, seed) for seed in seeds])
+
+
+def die_beside_a_busy_rank(rank):
+    dist.barrier()
+    if rank == 1:
+        time.sleep(0.1)
+        os.kill(os.getpid(), signal.SIGKILL)
+    if rank == 2:
+        store().wait(["failed"])
+        return
+    with pytest.raises(dist.DistBackendError, match=r"Missing: rank 1 \("):
+        dist.recv(torch.ones(1), 1)
+    store().set("failed", "")
+
+
+def test_a_rank_that_is_only_busy_is_not_named(workers):
+    workers.run(3, die_beside_a_busy_rank, {"rank": None}, timeout=3000, victim=1)
+
+
+def listen_to_anyone(rank):
+    dist.barrier()
+    if rank == 2:
+        time.sleep(0.1)
+        os.kill(os.getpid(), signal.SIGKILL)
+    if rank == 1:
+        time.sleep(1.5)
+        dist.send(torch.ones(1), 0)
+        store().wait(["received"])
+        return dist.group.WORLD.abort()
+    assert dist.recv(torch.ones(1)) == 1
+    store().set("received", "")
+    with pytest.raises(dist.DistBackendError, match="Missing: ranks 1, 2 "):
+        dist.recv(torch.ones(1))
+
+
+def test_a_receive_from_any_rank_fails_once_no_peer_is_left(workers):
+    workers.run(3, listen_to_anyone, {"rank": None}, timeout=3000, victim=2)
 
 
 def send_to_the_dead(rank):

@@ -123,6 +123,25 @@ def ranks_of(group: dist.ProcessGroup) -> list[int]:
     return list(distributed_c10d._world.pg_group_ranks.get(group, []))
 
 
+def set_world_size(size: int) -> None:
+    """Torch's reconfigure leaves its table of ranks as it was."""
+    if (world := dist.group.WORLD) is not None:
+        distributed_c10d._world.pg_group_ranks[world] = {rank: rank for rank in range(size)}
+
+
+def timeout_of_backend(backend: Any) -> timedelta:
+    timeout: timedelta = backend.options._timeout
+    return timeout
+
+
+def wrap_flight_recorder(as_pickle: Callable[..., bytes], as_json: Callable[..., bytes]) -> None:
+    """Each gets torch's own function before its arguments."""
+    module = torch._C._distributed_c10d
+    for name, wrapper in ("_dump_fr_trace", as_pickle), ("_dump_fr_trace_json", as_json):
+        plain = getattr(module, name)
+        setattr(module, name, functools.wraps(plain)(functools.partial(wrapper, plain)))
+
+
 def timeout_of(group: dist.ProcessGroup) -> timedelta:
     options = getattr(backends_of(group)[0], "options", None)  # torch's MPI backend has none
     return options._timeout if options else dist.constants.default_pg_timeout
@@ -176,6 +195,21 @@ def ddp_reduced(ddp: Any) -> int:
 
 def ddp_hook_name(ddp: Any) -> str | None:
     return ddp._get_ddp_logging_data().get("comm_hook")  # type: ignore[no-any-return]
+
+
+def restart_ddp(ddp: Any) -> None:
+    """Ends a backward pass that failed, and gives old and new ranks the same buckets."""
+    ddp._update_process_group(ddp.process_group)
+    ddp.reducer._push_all_rebuilt_params()
+    ddp.reducer._rebuild_buckets()
+    ddp.reducer._reset_state()  # so that the next pass finds the best order again
+    ddp.require_forward_param_sync = True
+
+
+def restart_scaler(scaler: torch.amp.GradScaler) -> None:
+    """Forgets a step that did not get as far as update()."""
+    if scaler.is_enabled():
+        scaler._per_optimizer_states.clear()
 
 
 def ddp_inside_replicate(module: torch.nn.Module) -> Any:

@@ -17,6 +17,14 @@ uint64_t forksSoFar() {
   return forks;
 }
 
+std::shared_ptr<GroupState> closedState(std::chrono::milliseconds timeout, Failure::Kind reason) {
+  auto state = std::make_shared<GroupState>(GroupLabel{}, timeout, /*blockingWait=*/false,
+                                            GroupState::OnFailure{});
+  state->close(reason);
+  state->release();
+  return state;
+}
+
 }  // namespace
 
 Backend::Backend(Membership membership)
@@ -26,6 +34,12 @@ Backend::Backend(Membership membership)
   const auto group = std::make_shared<Group>(std::move(membership));
   current_ = {group, group->state()};
 }
+
+Backend::Backend(int rank, int size, std::chrono::milliseconds timeout)
+    : c10d::Backend(rank, size),
+      id_(++backendsMade),
+      forks_(forksSoFar()),
+      current_{nullptr, closedState(timeout, Failure::Kind::NotConfigured)} {}
 
 Backend::~Backend() {
   try {
@@ -71,11 +85,23 @@ void Backend::abort() {
   const auto state = current().state;
   state->abort(Failure::Kind::Aborted);
   if (!state->insideCallback()) {
-    close({});
+    reconfigurer() ? disband({}) : close({});
   }
 }
 
 void Backend::close(std::chrono::milliseconds grace) {
+  checkOutsideCallbacks();
+  std::shared_ptr<const Reconfigure> reconfigure;  // goes after the lock
+  if (const std::scoped_lock lock(mutex_); !closed_.exchange(true)) {
+    reconfigure.swap(reconfigure_);
+    if (!current_.group && !current_.state->broken()) {
+      current_.state = closedState(current_.state->timeout(), Failure::Kind::Destroyed);
+    }
+  }
+  closeGroup(grace, Failure::Kind::Destroyed);
+}
+
+void Backend::closeGroup(std::chrono::milliseconds grace, Failure::Kind reason) {
   const std::shared_ptr<Group> group = current().group;
   if (!group) {
     return;
@@ -89,7 +115,7 @@ void Backend::close(std::chrono::milliseconds grace) {
       lastSplit.swap(lastSplit_);
     }
   });
-  group->close(grace, Failure::Kind::Destroyed);
+  group->close(grace, reason);
 }
 
 void Backend::replace(Membership membership) {
@@ -99,17 +125,24 @@ void Backend::replace(Membership membership) {
               "adasum: this version of torch cannot change a group's ranks");
   const auto fresh = std::make_shared<Group>(std::move(membership));
   Current other{fresh, fresh->state()};
-  if (const std::scoped_lock lock(mutex_); current_.group) {
+  if (const std::scoped_lock lock(mutex_); !closed_) {
     std::swap(current_, other);
 #if ADASUM_CAN_CHANGE_RANKS
     rank_ = fresh->rank();
     size_ = fresh->size();
 #endif
   }
-  other.group->close({}, Failure::Kind::Replaced);
-  if (other.group == fresh) {
-    current().state->throwIfUnusable();  // it had been destroyed
+  if (other.group) {
+    other.group->close({}, Failure::Kind::Replaced);
   }
+  if (other.group == fresh) {
+    std::rethrow_exception(backendError(refusalMessage({Failure::Kind::Destroyed})));
+  }
+}
+
+Lateness::Report Backend::lateness() const {
+  const auto group = current().group;
+  return group ? group->engine().lateness().report() : Lateness::Report{};
 }
 
 void Backend::waitForPendingWorks() {
@@ -157,6 +190,9 @@ void Backend::setTimeout(std::chrono::milliseconds timeout) {
 }
 
 void Backend::eagerConnectSingleDevice(at::Device device) {
+  if (reconfigurer()) {
+    return;  // NCCL connects in the first call of each membership
+  }
   const auto group = this->group();
   if (group->devices().ncclFor(device, group->state()->timeout())) {
     startNccl(group->engine(), group->devices(), device);
@@ -166,6 +202,7 @@ void Backend::eagerConnectSingleDevice(at::Device device) {
 BackendPtr Backend::split(const c10::intrusive_ptr<c10d::Store>& store,
                           const std::vector<int>& ranks,
                           const c10::intrusive_ptr<Options>& options) {
+  TORCH_CHECK(!reconfigurer(), "adasum: a group whose members can change has no subgroups");
   if (std::ranges::count(ranks, rank_) == 0) {
     return {};
   }

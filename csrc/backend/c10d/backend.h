@@ -9,6 +9,8 @@ namespace adasum {
 class Backend final : public c10d::Backend {
  public:
   explicit Backend(Membership membership);
+  // With no members until replace().
+  Backend(int rank, int size, std::chrono::milliseconds timeout);
   ~Backend() override;
 
   WorkPtr groupedAllReduce(Tensors tensors, GroupedOptions options);
@@ -44,21 +46,34 @@ class Backend final : public c10d::Backend {
   c10d::ErrorType getError() override;
   void waitForPendingWorks() override;
 
-  // All four must be called without the GIL, because they join threads that may need it.
+  // Connects the members that the handles name, and calls replace().
+  using Reconfigure = std::function<void(int64_t uuid, std::vector<std::string> handles,
+                                         std::optional<std::chrono::milliseconds> timeout)>;
+  void allowReconfigure(std::string handle, Reconfigure reconfigure);
+#if ADASUM_CAN_CHANGE_RANKS
+  bool supportsReconfigure() const override { return true; }
+  c10d::ReconfigureHandle get_reconfigure_handle() const override;
+  WorkPtr reconfigure(const c10d::ReconfigureOptions& options) override;
+#endif
+
+  // All five must be called without the GIL, because they join threads that may need it.
   void shutdown() override;
   void abort() override;
   // See Group::close().
   void close(std::chrono::milliseconds grace);
+  // As close(), but replace() may follow.
+  void disband(std::chrono::milliseconds grace) { closeGroup(grace, Failure::Kind::Replaced); }
   // Goes on with other members and connections, also after a failure. Unfinished calls fail.
   void replace(Membership membership);
-  bool closed() const { return !current().group; }
+  bool closed() const { return closed_; }
 
   int64_t scratchBytes();
+  Lateness::Report lateness() const;
   void throwIfUnusable() { current().state->throwIfUnusable(); }
 
  private:
   struct Current {
-    std::shared_ptr<Group> group;  // null once closed, since Python may keep this object for long
+    std::shared_ptr<Group> group;  // null without members, as once closed: Python may keep us
     std::shared_ptr<GroupState> state;
   };
 
@@ -66,6 +81,8 @@ class Backend final : public c10d::Backend {
   // Throws if it can no longer be used.
   std::shared_ptr<Group> group() const;
   void checkOutsideCallbacks() const;
+  void closeGroup(std::chrono::milliseconds grace, Failure::Kind reason);
+  std::shared_ptr<const Reconfigure> reconfigurer() const;
   // A child has the group's connections and memory, but none of its threads.
   bool inForkedChild() const;
 
@@ -81,6 +98,9 @@ class Backend final : public c10d::Backend {
   uint64_t forks_;  // that led to the process that made it
   mutable std::mutex mutex_;
   Current current_;
+  std::atomic<bool> closed_ = false;
+  std::string handle_;
+  std::shared_ptr<const Reconfigure> reconfigure_;
 
   c10::weak_intrusive_ptr<c10d::Store> lastSplitStore_{c10::intrusive_ptr<c10d::Store>()};
   BackendPtr lastSplit_;

@@ -29,22 +29,36 @@ Signature withOrder(Signature own, const Operation& operation, int64_t skipped) 
           own.balance};
 }
 
+FlightRecorder::Tensors summaryOf(const Task& task) {
+  FlightRecorder::Tensors summary;
+  const auto count = [&](c10::ArrayRef<at::Tensor> tensors, int64_t& elements) {
+    for (const at::Tensor& tensor : tensors) {
+      elements += tensor.numel();
+    }
+    summary.dtype = tensors.empty() ? summary.dtype : tensors[0].scalar_type();
+  };
+  count(task.inputs, summary.inputElements);
+  count(task.outputs, summary.outputElements);
+  return summary;
+}
+
 }  // namespace
 
 Engine::Engine(std::shared_ptr<GroupState> state, std::shared_ptr<Transport> transport,
-               Schedule schedule, FindLost findLost)
+               Schedule schedule, FindLost findLost, bool warnsOfStraggler)
     : state_(std::move(state)),
       transport_(std::move(transport)),
       schedule_(std::move(schedule)),
       findLost_(std::move(findLost)),
+      lateness_(state_->label(), transport_->rank(), warnsOfStraggler),
       cpu_([this](int64_t count, const std::function<void(Range)>& body) {
         usesThreads_ ? onTorchThreads(count, body) : body({0, count});
       }),
       context_(*transport_, cpu_) {}
 
 WorkPtr Engine::submit(Task task) {
-  const auto operation =
-      std::make_shared<Operation>(task.call, std::holds_alternative<StreamBody>(task.body));
+  const auto operation = std::make_shared<Operation>(
+      task.call, std::holds_alternative<StreamBody>(task.body), summaryOf(task));
   const auto work =
       c10::make_intrusive<Work>(state_, operation, task.inputs, std::move(task.outputs));
   work->setFutureValue(std::move(task.futureValue));
@@ -99,7 +113,9 @@ void Engine::start(Visit& /*visit*/, const c10::intrusive_ptr<Work>& work, Task&
   if (task.signature) {
     // The comparison starts first: if ranks disagree, NCCL may keep this thread waiting while it
     // connects, and only the comparison's failure would release it.
-    progress_.post([this, job = open(work, task, {})] { run(job); });
+    Job job = open(work, task, {});
+    job.arrival.deviceIsIdle = std::move(body.deviceIsIdle);
+    progress_.post([this, job = std::move(job)] { run(job); });
   }
   // An error of NCCL's own may have left the peers half way through the call.
   const auto openIfNew = [&] {
@@ -170,12 +186,15 @@ Engine::Job Engine::open(const c10::intrusive_ptr<Work>& work, Task& task, HostB
   state_->open(work->operation(), Operation::State::Queued);
   // A barrier has no data that could be paired wrongly, and leaves the count to the next call.
   const int64_t skipped = task.call.type == c10d::OpType::BARRIER ? 0 : skipped_.exchange(0);
+  Lateness::Arrival arrival{task.signature->hash, state_->takeWaited()};
   return {work->operation(),
           work->operation()->usesStream() ? nullptr : work,
           withOrder(std::move(*task.signature), *work->operation(), skipped),
           task.timeout,
           std::move(body),
-          at::get_num_threads()};
+          at::get_num_threads(),
+          std::move(arrival),
+          Phases::ofThisThread()};
 }
 
 void Engine::takeThreads(int threads) {
@@ -190,6 +209,8 @@ void Engine::run(const Job& job) {
   Operation& operation = *job.operation;
   std::optional<Failure> failure;
   try {
+    Phases phases(operation.call().name, job.profiled);
+    phases.begin("wait");
     operation.moveTo(Operation::State::Comparing);
     if (state_->broken()) {
       throw Error({Failure::Kind::Disconnected});
@@ -197,7 +218,13 @@ void Engine::run(const Job& job) {
     stayOn(operation.call().device);
     takeThreads(job.threads);
     transport_->setWaitLimits({job.timeout, interruptCall, /*background=*/!job.body.awaited});
-    const std::function<void()> agreed = [&] { operation.moveTo(Operation::State::Running); };
+    context_.waits = lateness_.own();
+    const auto onAgreement = [&] {
+      job.body.run ? phases.begin("work") : phases.end();
+      lateness_.noteAgreement(operation, job.arrival, context_.waits);
+      operation.moveTo(Operation::State::Running);
+    };
+    const std::function<void()> agreed = std::cref(onAgreement);
     if (!job.body.comparesSignatures) {
       schedule_.agree(context_, job.signature);
       agreed();

@@ -1,6 +1,8 @@
 #pragma once
 
+#include "backend/engine/phases.h"
 #include "backend/engine/task.h"
+#include "backend/watch/lateness.h"
 #include "common/serial_queue.h"
 #include "kernels/cpu/cpu_device.h"
 
@@ -14,10 +16,12 @@ class Engine {
   using FindLost = std::function<int(const Call&, uint64_t sequence)>;
 
   Engine(std::shared_ptr<GroupState> state, std::shared_ptr<Transport> transport, Schedule schedule,
-         FindLost findLost);
+         FindLost findLost, bool warnsOfStraggler);
 
   GroupState& state() const { return *state_; }
+  int size() const { return transport_->size(); }
   const Schedule& schedule() const { return schedule_; }
+  const Lateness& lateness() const { return lateness_; }
 
   WorkPtr submit(Task task);
 
@@ -47,6 +51,8 @@ class Engine {
     std::chrono::milliseconds timeout;
     HostBody body;
     int threads;  // the caller's
+    Lateness::Arrival arrival;
+    Phases::CallersState profiled;
   };
 
   void waitForEarlierCallbacks(const Operation& operation);
@@ -62,6 +68,7 @@ class Engine {
   std::shared_ptr<Transport> transport_;
   Schedule schedule_;
   FindLost findLost_;
+  Lateness lateness_;
   bool usesThreads_ = true;  // in the running call
   CpuDevice cpu_;
   Context context_;

@@ -36,14 +36,21 @@ void GroupState::Visit::passTurn() {
   }
 }
 
-GroupState::GroupState(std::chrono::milliseconds timeout, bool blockingWait, OnFailure onFailure)
-    : blockingWait_(blockingWait),
+GroupState::GroupState(GroupLabel label, std::chrono::milliseconds timeout, bool blockingWait,
+                       OnFailure onFailure)
+    : label_(std::make_shared<const GroupLabel>(std::move(label))),
+      blockingWait_(blockingWait),
       timeout_(timeout),
-      onFailure_(std::make_shared<OnFailure>(std::move(onFailure))) {}
+      onFailure_(std::make_shared<OnFailure>(std::move(onFailure))) {
+  FlightRecorder::ofProcess();  // which throws if its setting is wrong
+}
 
 void GroupState::open(const OperationPtr& operation, Operation::State state) {
   // Only the thread that has the turn opens a collective.
   operation->begin(operation->call().collective() ? ++sequence_ : sequence_.load(), state);
+  if (operation->call().collective()) {
+    operation->record(label_, timeout_);
+  }
   std::unique_lock lock(mutex_);
   tracked_.emplace(Key{operation->started(), operation.get()}, operation);
   if (!operation->usesStream()) {
@@ -143,8 +150,10 @@ Failure GroupState::breakWith(Failure failure, const Operation* operation) {
     }
   }
   try {
+    const bool asks = operation != nullptr && onFailure.rollCall;
+    const auto suspects = asks ? onFailure.suspect(*operation, failure) : std::vector<int>();
     onFailure.disconnect();
-    failure.attendance = operation != nullptr ? onFailure.rollCall(*operation) : Attendance{};
+    failure.attendance = asks ? onFailure.rollCall(*operation, suspects) : Attendance{};
   } catch (const std::exception& error) {
     LOG(ERROR) << "adasum: while handling a failure: " << error.what();
   }

@@ -15,8 +15,10 @@ namespace adasum {
 class GroupState {
  public:
   struct OnFailure {
+    // These run in this order. The first gives the ranks that may be to blame.
+    std::function<std::vector<int>(const Operation&, const Failure&)> suspect;
     std::function<void()> disconnect;  // makes whatever is in flight fail, here and on the peers
-    std::function<Attendance(const Operation&)> rollCall;
+    std::function<Attendance(const Operation&, const std::vector<int>& suspects)> rollCall;
   };
 
   // A thread's stay inside the engine's door. While it has the *turn*, no other thread's call is
@@ -37,8 +39,10 @@ class GroupState {
     bool hasTurn_;
   };
 
-  GroupState(std::chrono::milliseconds timeout, bool blockingWait, OnFailure onFailure);
+  GroupState(GroupLabel label, std::chrono::milliseconds timeout, bool blockingWait,
+             OnFailure onFailure);
 
+  const std::shared_ptr<const GroupLabel>& label() const { return label_; }
   bool blockingWait() const { return blockingWait_; }
   std::chrono::milliseconds timeout() const { return timeout_; }
   void setTimeout(std::chrono::milliseconds timeout) { timeout_ = timeout; }
@@ -60,6 +64,10 @@ class GroupState {
   std::optional<Entering> entering() const;
   // Forgets the operations on streams that have ended. A failure stays until it has been acted on.
   void pollStreams();
+
+  // Whether a thread has waited for a call since this was last asked.
+  bool takeWaited() { return waited_.exchange(false, std::memory_order_relaxed); }
+  void noteWait() { waited_.store(true, std::memory_order_relaxed); }
 
   bool broken() const { return health_ != Health::Working; }
   bool closed() const { return closed_; }
@@ -90,9 +98,11 @@ class GroupState {
   Failure breakWith(Failure failure, const Operation* operation);
   Failure firstFailure() const;
 
+  std::shared_ptr<const GroupLabel> label_;
   bool blockingWait_;
   std::atomic<std::chrono::milliseconds> timeout_;
   std::atomic<uint64_t> sequence_ = 0;
+  std::atomic<bool> waited_ = true;
 
   mutable std::mutex mutex_;
   mutable std::condition_variable changed_;

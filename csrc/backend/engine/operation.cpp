@@ -47,6 +47,10 @@ void Operation::transition(State to, Failure* failure) {
     }
     if (hasEnded(to)) {
       action.swap(whenEnded_);
+      if (recorded_ != 0) {
+        using enum FlightRecorder::Outcome;
+        FlightRecorder::ofProcess().end(recorded_, failure != nullptr ? Failed : Succeeded);
+      }
     }
     state_ = to;
   }
@@ -60,6 +64,11 @@ void Operation::begin(uint64_t sequence, State state) {
   sequence_ = sequence;
   started_ = Clock::now();
   moveTo(state);
+}
+
+void Operation::record(std::shared_ptr<const GroupLabel> group, std::chrono::milliseconds timeout) {
+  recorded_ = FlightRecorder::ofProcess().add(
+      {std::move(group), call_.name, sequence_, tensors_, usesStream_, started_, timeout});
 }
 
 void Operation::moveTo(State state) {

@@ -4,6 +4,7 @@
 
 #include "backend/device/fence.h"
 #include "backend/engine/errors.h"
+#include "backend/engine/flight_recorder.h"
 #include "backend/engine/interpreter.h"
 #include "common/clock.h"
 
@@ -36,7 +37,8 @@ class Operation {
   };
 
   // With `usesStream`, its results are final at a fence.
-  Operation(const Call& call, bool usesStream) : call_(call), usesStream_(usesStream) {}
+  Operation(const Call& call, bool usesStream, FlightRecorder::Tensors tensors = {})
+      : call_(call), usesStream_(usesStream), tensors_(tensors) {}
 
   const Call& call() const { return call_; }
   bool usesStream() const { return usesStream_; }
@@ -45,8 +47,9 @@ class Operation {
   Clock::time_point started() const { return started_; }
   OperationId id() const;
 
-  // Once, before any other thread sees it.
+  // These two once, before any other thread sees it.
   void begin(uint64_t sequence, State state);
+  void record(std::shared_ptr<const GroupLabel> group, std::chrono::milliseconds timeout);
   // The first end stays: these do nothing after it.
   void moveTo(State state);
   void fail(Failure failure);
@@ -76,6 +79,8 @@ class Operation {
 
   Call call_;
   bool usesStream_;
+  FlightRecorder::Tensors tensors_;
+  uint64_t recorded_ = 0;  // its number there
   uint64_t sequence_ = 0;
   Clock::time_point started_ = Clock::now();
 

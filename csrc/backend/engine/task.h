@@ -35,6 +35,7 @@ struct StreamBody {
   std::function<WorkPtr(const Nccl::KeepWaiting&)> enqueue;
   // If not, it is neither numbered nor watched.
   bool tracked = true;
+  std::function<bool()> deviceIsIdle = {};  // see Lateness
 };
 
 // Hands the call to the mailbox, Gloo or MPI, which match calls by themselves and take no

@@ -86,6 +86,7 @@ Tensors Work::result() {
 }
 
 bool Work::blockThreadUntil(Clock::time_point deadline) {
+  group_->noteWait();
   help(deadline);
   if (!hasEnded(operation_->state())) {
     const auto tell = [&](bool waiting) { waitListener_ ? waitListener_(waiting) : void(); };

@@ -10,21 +10,27 @@ Group::Group(Membership membership)
       split_(std::move(membership.split)),
       rollCall_(std::move(membership.store), rank(), size()),
       departures_(transport_, rollCall_),
-      state_(std::make_shared<GroupState>(
-          membership.timeout, membership.blockingWait,
-          GroupState::OnFailure{
-              .disconnect = [this] { disconnect(); },
-              .rollCall =
-                  [this](const Operation& failed) { return rollCall_.afterFailure(failed); }})),
+      state_(std::make_shared<GroupState>(std::move(membership.label), membership.timeout,
+                                          membership.blockingWait,
+                                          onFailure(membership.namesMissing))),
       engine_(std::make_shared<Engine>(
           state_, transport_, Schedule(membership.algorithm, rank(), membership.nodeOfRank),
-          std::bind_front(&Departures::findLost, &departures_))),
+          std::bind_front(&Departures::findLost, &departures_), membership.watchdog)),
       devices_(membership.accelerator, std::move(membership.makeNccl), transport_),
       messages_(*engine_, transport_, library_),
       hostCalls_(c10::make_intrusive<HostCalls>(*engine_, messages_, *transport_)) {
   if (membership.watchdog) {
     watchdog_.emplace(*state_, rollCall_, departures_, rank(), membership.accelerator);
   }
+}
+
+GroupState::OnFailure Group::onFailure(bool namesMissing) {
+  GroupState::OnFailure actions{{}, [this] { disconnect(); }, {}};
+  if (namesMissing) {
+    actions.suspect = std::bind_front(&Departures::suspects, &departures_);
+    actions.rollCall = std::bind_front(&RollCall::afterFailure, &rollCall_);
+  }
+  return actions;
 }
 
 void Group::setTimeout(std::chrono::milliseconds timeout) {
@@ -106,8 +112,9 @@ void Group::tearDown(std::chrono::milliseconds grace, Failure::Kind reason) {
   if (state_->broken() && !transport_->traits().releasesOnFailure) {
     abandon(engine_);  // with its scratch memory
   }
-  // After an exception the other ranks are not about to end too, so NCCL must not wait for them.
-  const bool healthy = devices_.nccl() && !state_->broken();
+  // After an exception, or when members change, not all ranks are about to end too. NCCL must not
+  // wait for them.
+  const bool healthy = devices_.nccl() && !state_->broken() && reason != Failure::Kind::Replaced;
   const bool inGoodOrder = healthy && !isUnwinding();
   if (healthy) {
     rollCall_.sayFarewell({state_->sequence(), inGoodOrder});

@@ -31,6 +31,7 @@ class Group {
   void close(std::chrono::milliseconds grace, Failure::Kind reason);
 
  private:
+  GroupState::OnFailure onFailure(bool namesMissing);
   void disconnect();
   void waitUntilQuiet(Clock::time_point deadline);
   void tearDown(std::chrono::milliseconds grace, Failure::Kind reason);

@@ -2,6 +2,7 @@
 
 #include "backend/compat.h"
 #include "backend/device/accelerator.h"
+#include "backend/engine/flight_recorder.h"
 #include "collectives/schedule.h"
 #include "transport/nccl/nccl.h"
 
@@ -16,6 +17,7 @@ struct Membership {
       const std::string& name, std::chrono::milliseconds timeout,
       const c10::intrusive_ptr<c10d::Backend::Options>& options)>;
 
+  GroupLabel label;
   c10::intrusive_ptr<c10d::Store> store;
   BackendPtr library;                    // Gloo or MPI
   std::shared_ptr<Transport> transport;  // for host memory
@@ -28,6 +30,7 @@ struct Membership {
   Algorithm algorithm = Algorithm::Tree;
   bool blockingWait = false;
   bool watchdog = true;
+  bool namesMissing = true;  // after a failure, which takes seconds
 };
 
 }  // namespace adasum

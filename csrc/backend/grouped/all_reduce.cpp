@@ -52,7 +52,7 @@ void recordOn(c10::Stream stream, c10::ArrayRef<at::Tensor> tensors) {
 // The side stream must be the current one by the time the body runs.
 StreamBody overNccl(const Schedule& schedule, const RequestPtr& request,
                     const std::shared_ptr<SideStream>& side, std::shared_ptr<Nccl> nccl,
-                    bool keptByCaller) {
+                    const Accelerator& accelerator, bool keptByCaller) {
   const auto inputsReady = std::make_shared<Fence>(request->device());
   const auto enqueue = [&schedule, request, side, inputsReady,
                         keptByCaller](const Nccl::KeepWaiting& keepWaiting) {
@@ -69,7 +69,11 @@ StreamBody overNccl(const Schedule& schedule, const RequestPtr& request,
     enqueueReduction(schedule, *request, *side);
     return WorkPtr();
   };
-  return {std::move(nccl), enqueue};
+  const auto isIdle = [inputsReady, &accelerator] {
+    accelerator.ignoreCaptures();
+    return inputsReady->reached();
+  };
+  return {.nccl = std::move(nccl), .enqueue = enqueue, .deviceIsIdle = isIdle};
 }
 
 }  // namespace
@@ -87,6 +91,8 @@ WorkPtr submitAllReduce(Engine& engine, Devices& devices, Tensors tensors,
   }
   // Whatever throws from here on has either refused the call or broken the group.
   auto countRefusal = c10::make_scope_exit([&] { engine.countSkipped(); });
+  TORCH_CHECK(!options.onMesh.mesh || options.onMesh.mesh->ranks() == engine.size(),
+              "adasum: the group's members changed during this step");
   const auto request = std::make_shared<const Request>(std::move(tensors), options);
   Task task{call, request->tensors(), request->tensors(), request->signature(),
             {},   options.timeout,    options.futureValue};
@@ -112,7 +118,8 @@ WorkPtr submitAllReduce(Engine& engine, Devices& devices, Tensors tensors,
   // FSDP2 holds its buffers until its stream has waited. Recording them as well would put off
   // their reuse until the GPU has caught up with the host, so they would pile up.
   const bool keptByCaller = options.onMesh.mesh && options.awaited;
-  StreamBody body = overNccl(engine.schedule(), request, side, nccl, keptByCaller);
+  StreamBody body =
+      overNccl(engine.schedule(), request, side, nccl, devices.accelerator(), keptByCaller);
   const c10::StreamGuard streamGuard(side->stream);
   return submit(std::move(body));
 }

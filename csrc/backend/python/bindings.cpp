@@ -12,6 +12,7 @@
 #include "backend/c10d/lazy_views.h"
 #include "backend/python/buckets.h"
 #include "backend/python/kernel_probe.h"
+#include "backend/python/recorded_calls.h"
 #include "backend/tensors/checksum.h"
 #include "transport/gloo/gloo_transport.h"
 #include "transport/shared_memory/shared_memory_transport.h"
@@ -129,6 +130,11 @@ WorkPtr reduceOnMesh(Backend& backend, std::shared_ptr<Mesh> mesh, Tensors layer
                                    .onMesh = {std::move(mesh), std::move(parameters)}});
 }
 
+std::tuple<int, double, double> latenessOf(const Backend& backend) {
+  const auto [late, secondsLost] = backend.lateness();
+  return {late.rank, late.rank < 0 ? 0 : late.waited / late.elapsed, secondsLost};
+}
+
 template <class T>
 void bindWork(py::module_& module, const char* name) {
   py::class_<T, c10d::Work, c10::intrusive_ptr<T>>(module, name).def("exception", &exceptionOf);
@@ -162,12 +168,14 @@ void bindBackend(py::module_& module) {
            "communicator"_a, "addresses"_a);
 
   py::class_<Membership>(module, "Membership")
-      .def(py::init([](c10::intrusive_ptr<c10d::Store> store, BackendPtr library,
+      .def(py::init([](std::string name, std::vector<int> globalRanks,
+                       c10::intrusive_ptr<c10d::Store> store, BackendPtr library,
                        std::shared_ptr<Transport> transport, std::function<NcclParts()> makeNccl,
                        Membership::Split split, std::vector<int> nodeOfRank,
                        std::chrono::milliseconds timeout, Algorithm algorithm, bool blockingWait,
-                       bool watchdog) {
-             return Membership{.store = std::move(store),
+                       bool watchdog, bool namesMissing) {
+             return Membership{.label = {std::move(name), std::move(globalRanks)},
+                               .store = std::move(store),
                                .library = std::move(library),
                                .transport = std::move(transport),
                                .makeNccl = std::move(makeNccl),
@@ -177,10 +185,12 @@ void bindBackend(py::module_& module) {
                                .timeout = timeout,
                                .algorithm = algorithm,
                                .blockingWait = blockingWait,
-                               .watchdog = watchdog};
+                               .watchdog = watchdog,
+                               .namesMissing = namesMissing};
            }),
-           py::kw_only(), "store"_a, "library"_a, "transport"_a, "make_nccl"_a, "split"_a,
-           "node_of_rank"_a, "timeout"_a, "algorithm"_a, "blocking_wait"_a, "watchdog"_a);
+           py::kw_only(), "name"_a, "global_ranks"_a, "store"_a, "library"_a, "transport"_a,
+           "make_nccl"_a, "split"_a, "node_of_rank"_a, "timeout"_a, "algorithm"_a,
+           "blocking_wait"_a, "watchdog"_a, "names_missing"_a);
 
   py::class_<Mesh, std::shared_ptr<Mesh>>(module, "Mesh")
       .def(py::init<int, const std::vector<std::vector<int>>&, int, int>(), "rank"_a, "columns"_a,
@@ -188,6 +198,7 @@ void bindBackend(py::module_& module) {
 
   py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
       .def(py::init<Membership>())
+      .def(py::init<int, int, std::chrono::milliseconds>())
       .def("grouped_all_reduce", &groupedAllReduce, "tensors"_a, "op"_a, "prescale"_a = 1.0,
            "postscale"_a = 1.0, "norms"_a = py::none(), "awaited"_a = false)
       .def("reduce_on_mesh", &reduceOnMesh, "mesh"_a, "layers"_a, "parameters"_a, "norms"_a,
@@ -197,8 +208,11 @@ void bindBackend(py::module_& module) {
       // Torch calls this on ranks outside a new group. Subgroups connect by themselves.
       .def("perform_nocolor_split", [](Backend&, const py::object&) {})
       .def("scratch_bytes", &Backend::scratchBytes, WithoutGil())
+      .def("lateness", &latenessOf)
       .def("throw_if_unusable", &Backend::throwIfUnusable, WithoutGil())
       .def("close", &Backend::close, WithoutGil())
+      .def("allow_reconfigure", &Backend::allowReconfigure)
+      .def("disband", &Backend::disband, WithoutGil())
       .def("replace", &Backend::replace, WithoutGil())
       .def_property_readonly("closed", &Backend::closed)
       .def_property_readonly("options", &Backend::getBackendOptions);
@@ -226,6 +240,8 @@ PYBIND11_MODULE(_C, module) {
   bindBackend(module);
   module.def("plain_parameters", &plainParameters, "bucket"_a);
   module.def("checksums", &checksums, "tensors"_a, "copies"_a, WithoutGil());
+  module.def("recorded_calls", &recordedCalls);
+  module.def("forget_recorded_calls", [] { FlightRecorder::ofProcess().clear(); });
   module.def("instruction_set", [] { return fastestLoops().name; });
 
   py::class_<KernelProbe>(module, "KernelProbe")

@@ -19,4 +19,20 @@ int Departures::findLost(const Call& call, uint64_t sequence) const {
   return -1;
 }
 
+std::vector<int> Departures::suspects(const Operation& operation, const Failure& failure) const {
+  std::vector<int> peers = allPeersLost(transport_->rank(), transport_->size()).ranks;
+  if (failure.kind == Failure::Kind::TimedOut) {
+    return operation.call().peer >= 0 ? std::vector{operation.call().peer} : peers;
+  }
+  // Giving up a wait has closed all of Gloo's connections. So has Gloo's own timeout, which rightly
+  // leaves every peer a suspect.
+  if (failure.kind == Failure::Kind::PeerLost && transport_->traits().overSockets) {
+    return failure.ranks;
+  }
+  std::erase_if(peers, [&](int peer) {
+    return std::ranges::count(failure.ranks, peer) == 0 && !transport_->lost(peer);
+  });
+  return peers;
+}
+
 }  // namespace adasum

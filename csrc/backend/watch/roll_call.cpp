@@ -1,6 +1,7 @@
 #include "backend/watch/roll_call.h"
 
 #include <map>
+#include <set>
 #include <sstream>
 #include <thread>
 
@@ -12,17 +13,24 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr auto kGrace = 2s;
+constexpr auto kGraceOnceOver = 500ms;
 constexpr auto kPeriod = 50ms;
 constexpr auto kLate = 500ms;
 constexpr const char* kKey = "roll_call";
+constexpr const char* kOverKey = "roll_call_over";
+constexpr int kEveryone = -1;
 
-// One line for each rank: its number, the milliseconds that it waited, and what for. Throws if the
-// store goes meanwhile, since the lines so far would then blame ranks that were about to sign in.
+// One line for each rank: its number, the milliseconds that it waited, how many ranks it suspects
+// and which, and what it waited for. Throws if the store goes meanwhile, since the lines so far
+// would then blame ranks that were about to sign in.
 std::string collect(c10d::Store& store, const std::string& own, int size) {
   store.append(kKey, std::vector<uint8_t>(own.begin(), own.end()));
-  for (const auto deadline = Clock::now() + kGrace;; std::this_thread::sleep_for(kPeriod)) {
+  for (const auto begin = Clock::now();; std::this_thread::sleep_for(kPeriod)) {
+    const auto waited = Clock::now() - begin;
+    const bool over = waited >= kGrace || (waited >= kGraceOnceOver && store.check({kOverKey}));
     std::string lines = store.get_to_str(kKey);
-    if (std::ranges::count(lines, '\n') == size || Clock::now() >= deadline) {
+    if (over || std::ranges::count(lines, '\n') == size) {
+      store.set(kOverKey, "");
       return lines;
     }
   }
@@ -32,9 +40,14 @@ Attendance summarize(const std::string& lines, int size) {
   std::map<int, std::string> titles;
   std::map<int64_t, int> rankByWait;
   std::istringstream stream(lines);
+  std::set<int> suspects;
   int rank = 0;
-  for (int64_t waited = 0; stream >> rank >> waited >> std::ws;) {
-    std::getline(stream, titles[rank]);
+  int count = 0;
+  for (int64_t waited = 0; stream >> rank >> waited >> count;) {
+    for (int suspect = 0; count-- > 0 && stream >> suspect;) {
+      suspects.insert(suspect);
+    }
+    std::getline(stream >> std::ws, titles[rank]);
     rankByWait[waited] = rank;
   }
   if (titles.empty()) {
@@ -46,6 +59,9 @@ Attendance summarize(const std::string& lines, int size) {
     (titles.contains(i) ? ranksIn[titles[i]] : missing).push_back(i);
   }
   if (!missing.empty()) {
+    if (!suspects.contains(kEveryone)) {
+      std::erase_if(missing, [&](int absent) { return !suspects.contains(absent); });
+    }
     return {.missing = missing};
   }
   if (ranksIn.size() > 1) {
@@ -84,10 +100,13 @@ Answer RollCall::ask(std::function<Answer(c10d::Store&)> question) const {
   return runOnHelper(call, 2 * kGrace, justAnswered) ? *answer : Answer{};
 }
 
-Attendance RollCall::afterFailure(const Operation& failed) const {
+Attendance RollCall::afterFailure(const Operation& failed, const std::vector<int>& suspects) const {
   const auto waited =
       std::chrono::duration_cast<std::chrono::milliseconds>(Clock::now() - failed.started());
-  const std::string own = c10::str(rank_, " ", waited.count(), " ", titleOf(failed.id()), "\n");
+  const std::vector<int> listed =
+      std::ssize(suspects) == size_ - 1 ? std::vector{kEveryone} : suspects;
+  const std::string own = c10::str(rank_, " ", waited.count(), " ", listed.size(), " ",
+                                   c10::Join(" ", listed), " ", titleOf(failed.id()), "\n");
   return ask<Attendance>([size = size_, own](c10d::Store& store) {
     return summarize(collect(store, own, size), size);
   });

@@ -10,9 +10,10 @@ class RollCall {
   RollCall(c10::intrusive_ptr<c10d::Store> store, int rank, int size)
       : store_(std::move(store)), rank_(rank), size_(size) {}
 
-  // Every rank that notices a failure signs in. Finds nothing if the store is gone too. Takes a few
-  // seconds.
-  Attendance afterFailure(const Operation& failed) const;
+  // Every rank that notices a failure signs in, and says whom it suspects. A rank that does not
+  // sign in may only be busy, so it counts as missing only if it is suspected. Finds nothing if the
+  // store is gone too. Takes a few seconds.
+  Attendance afterFailure(const Operation& failed, const std::vector<int>& suspects) const;
 
   // During a stall, each waiting rank says how far it has come, and may ask who has not.
   void announce(uint64_t sequence) const;

@@ -10,7 +10,9 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr Clock::duration kLongestSilence = 60s;
-constexpr auto kProbePeriod = 3s;
+constexpr auto kProbePeriod = 1s;
+// A peer that has finished the call may die while our side of it takes a moment more.
+constexpr auto kLastMoment = 500ms;
 
 }  // namespace
 
@@ -25,8 +27,11 @@ Watchdog::Watchdog(GroupState& group, RollCall rollCall, const Departures& depar
 
 void Watchdog::run(const std::future<void>& stop) {
   pthread_setname_np(pthread_self(), "adasum-watchdog");
-  const auto period = [&] { return std::clamp<Clock::duration>(group_.timeout() / 16, 10ms, 1s); };
+  const auto period = [&] {
+    return std::clamp<Clock::duration>(group_.timeout() / 16, 10ms, sawStream_ ? 250ms : 1s);
+  };
   while (!group_.broken() && stop.wait_for(period()) == std::future_status::timeout) {
+    round_ = Clock::now();
     bool sawCollective = false;
     for (const OperationPtr& operation : group_.tracked()) {
       try {
@@ -43,12 +48,11 @@ void Watchdog::run(const std::future<void>& stop) {
 
 // A call that was foreseen to connect ends its own wait, and sooner. This is for the others.
 void Watchdog::policeEntering(const GroupState::Entering& entering) {
-  const auto waited = Clock::now() - entering.since;
-  if (waited < kProbePeriod) {
+  if (!mayProbe(entering.since + kProbePeriod)) {
     return;
   }
   const int peer = departures_.findLost(entering.call, entering.sequence);
-  if (peer >= 0 || waited > group_.timeout() + kProbePeriod) {
+  if (peer >= 0 || round_ - entering.since > group_.timeout() + 3 * kProbePeriod) {
     Operation stuck(entering.call, /*usesStream=*/true);
     stuck.begin(entering.sequence, Operation::State::OnStream);
     group_.fail(stuck,
@@ -58,6 +62,7 @@ void Watchdog::policeEntering(const GroupState::Entering& entering) {
 
 void Watchdog::inspect(Operation& operation, bool& sawCollective) {
   if (operation.usesStream()) {
+    sawStream_ = true;
     stayOn(operation.call().device);
     accelerator_.ignoreCaptures();
   }
@@ -68,11 +73,16 @@ void Watchdog::inspect(Operation& operation, bool& sawCollective) {
     }
     return;
   }
-  if (operation.call().collective() && !std::exchange(sawCollective, true)) {
+  const bool isOldest = operation.call().collective() && !std::exchange(sawCollective, true);
+  if (isOldest) {
+    if (std::exchange(oldest_, operation.sequence()) != operation.sequence()) {
+      // The one before it may have ended at any time since the last round.
+      oldestSince_ = std::max(operation.started(), round_ - kLastMoment);
+    }
     reportStall(operation);
   }
   if (operation.usesStream()) {
-    policeStream(operation);
+    policeStream(operation, isOldest);
   }
 }
 
@@ -91,15 +101,23 @@ void Watchdog::reportStall(const Operation& oldest) {
   }
 }
 
-void Watchdog::policeStream(Operation& operation) {
-  const auto now = Clock::now();
-  if (now - operation.started() > group_.timeout()) {
+// Each probe leaves a few bytes behind in Gloo, so a group that moves on is never probed.
+bool Watchdog::mayProbe(Clock::time_point stuckSince) {
+  if (round_ - stuckSince < kProbePeriod ||
+      (probed_ != round_ && round_ - probed_ < kProbePeriod)) {
+    return false;
+  }
+  probed_ = round_;
+  return true;
+}
+
+void Watchdog::policeStream(Operation& operation, bool isOldest) {
+  if (round_ - operation.started() > group_.timeout()) {
     group_.fail(operation, timedOut(group_.timeout()));
-  } else if (now - std::max(operation.started(), probed_) > kProbePeriod) {
-    probed_ = now;
-    // A peer that has finished the call may die while our side of it takes a moment more.
+  } else if (operation.call().collective() ? isOldest && mayProbe(oldestSince_)
+                                           : mayProbe(operation.started())) {
     if (const int peer = departures_.findLost(operation.call(), operation.sequence());
-        peer >= 0 && !operation.blockThread(now + kProbePeriod)) {
+        peer >= 0 && !operation.blockThread(Clock::now() + kLastMoment)) {
       group_.fail(operation, {Failure::Kind::PeerLost, {peer}});
     }
   }

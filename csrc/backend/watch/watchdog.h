@@ -21,7 +21,8 @@ class Watchdog {
   void inspect(Operation& operation, bool& sawCollective);
   void reportStall(const Operation& oldest);
   void policeEntering(const GroupState::Entering& entering);
-  void policeStream(Operation& operation);
+  void policeStream(Operation& operation, bool isOldest);
+  bool mayProbe(Clock::time_point stuckSince);
 
   GroupState& group_;
   RollCall rollCall_;
@@ -30,7 +31,11 @@ class Watchdog {
   Accelerator accelerator_;
   uint64_t announced_ = 0;
   uint64_t warned_ = 0;
-  Clock::time_point probed_;
+  bool sawStream_ = false;
+  uint64_t oldest_ = 0;  // unfinished collective
+  Clock::time_point oldestSince_;
+  Clock::time_point round_;   // when the present one began
+  Clock::time_point probed_;  // the last round that probed
   std::promise<void> stop_;
   std::jthread thread_;  // last, so that it starts last and is joined first
 };

@@ -13,6 +13,17 @@ using namespace std::chrono_literals;
 // Each question leaves a few bytes behind in Gloo, until the group ends.
 constexpr Clock::duration kLookoutPeriod = 1s;
 
+Failure lossesOf(c10d::Backend& gloo, int awaited) {
+  Failure failure = allPeersLost(gloo.getRank(), gloo.getSize());
+  const int peers = gloo.getSize() - 1;
+  std::erase_if(failure.ranks, [&](int peer) { return !isConnectionLost(gloo, peer); });
+  // Another wait may have closed them all already.
+  if (std::ssize(failure.ranks) == peers && awaited >= 0) {
+    failure.ranks = {awaited};
+  }
+  return failure;
+}
+
 }  // namespace
 
 bool isConnectionLost(c10d::Backend& gloo, int peer) {
@@ -51,15 +62,22 @@ bool Lookout::wait(c10d::Work& work, int peer, Clock::time_point posted,
     lock.lock();
     waits_.erase(entry);
   });
+  // Now, since a wait that times out closes every connection.
+  Failure cause =
+      hopeless && !cancelled ? lossesOf(gloo_, peer) : Failure{Failure::Kind::Disconnected};
   try {
     return work.wait(hopeless ? 1ms : timeout);
   } catch (const std::runtime_error&) {
     if (!hopeless) {
       throw;
     }
-    throw Error(cancelled ? Failure{Failure::Kind::Disconnected}
-                          : Failure{Failure::Kind::PeerLost, {peer}});
+    throw Error(std::move(cause));
   }
+}
+
+bool Lookout::isHopeless(int peer) const {
+  const bool allLost = !lostPeers_.empty() && std::ssize(lostPeers_) == gloo_.getSize() - 1;
+  return cancelled_ || allLost || lostPeers_.contains(peer);
 }
 
 void Lookout::cancel() {
@@ -82,12 +100,18 @@ void Lookout::run() {
   while (!stop_.wait_for(lock, kLookoutPeriod, [&] { return stopping_; })) {
     std::set<int> awaited;
     for (const Wait& wait : waits_) {
-      if (wait.peer >= 0 && Clock::now() > wait.posted + kLookoutPeriod / 2) {
+      if (Clock::now() > wait.posted + kLookoutPeriod / 2) {
         awaited.insert(wait.peer);
       }
     }
     lock.unlock();
-    std::erase_if(awaited, [&](int peer) { return !isConnectionLost(gloo_, peer); });
+    const auto isLost = [&](int peer) { return isConnectionLost(gloo_, peer); };
+    const bool awaitsAny = awaited.erase(-1) > 0;
+    std::erase_if(awaited, std::not_fn(isLost));
+    if (const auto peers = allPeersLost(gloo_.getRank(), gloo_.getSize()).ranks;
+        awaitsAny && std::ranges::all_of(peers, isLost)) {
+      awaited.insert(peers.begin(), peers.end());
+    }
     lock.lock();
     lostPeers_.merge(awaited);
     abortHopeless();

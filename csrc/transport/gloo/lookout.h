@@ -27,7 +27,8 @@ class Lookout {
   Lookout(const Lookout&) = delete;
   Lookout& operator=(const Lookout&) = delete;
 
-  // As Work::wait(), which returns false if somebody else has aborted it. `peer` may be -1.
+  // As Work::wait(), which returns false if somebody else has aborted it. A `peer` of -1 is any
+  // rank.
   bool wait(c10d::Work& work, int peer, Clock::time_point posted,
             std::chrono::milliseconds timeout);
   // Ends all waits, now and later. What has arrived still succeeds.
@@ -43,7 +44,7 @@ class Lookout {
   };
 
   void run();
-  bool isHopeless(int peer) const { return cancelled_ || lostPeers_.contains(peer); }
+  bool isHopeless(int peer) const;
   void abortHopeless();
 
   c10d::Backend& gloo_;

@@ -266,6 +266,11 @@ bool Letters::awaits(int peer) const {
          !its.offered.empty() || !its.arriving.empty() || holdsSlots;
 }
 
+bool Letters::awaitsAnyRank() const {
+  return std::ranges::any_of(
+      receives_, [](const auto& each) { return each.first.second == Letter::kAnyRank; });
+}
+
 void Letters::failAll(const Failure& failure) {
   const auto error = std::make_exception_ptr(Error(failure));
   const auto failEach = [&](auto& map) {

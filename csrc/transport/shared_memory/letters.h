@@ -48,6 +48,7 @@ class Letters {
   // Whether advance() may have something to do.
   bool hasNews() const;
   bool awaits(int peer) const;
+  bool awaitsAnyRank() const;
   void failAll(const Failure& failure);
 
   std::vector<LetterPtr> takeEnded() { return std::exchange(ended_, {}); }

@@ -123,14 +123,21 @@ void Mailbox::work() {
 
 void Mailbox::failIfPeerIsLost() {
   Lock lock(mutex_);
+  const auto failIf = [&](const auto& awaited, const Failure& failure) {
+    while (letters_.advance()) {  // a peer may have done its part just before
+    }
+    if (awaited()) {
+      letters_.failAll(failure);  // since that breaks the group
+    }
+  };
   for (int peer = 0; peer < segment_->localSize(); ++peer) {
     if (letters_.awaits(peer) && segment_->gone(peer)) {
-      while (letters_.advance()) {  // it may have done its part just before
-      }
-      if (letters_.awaits(peer)) {
-        letters_.failAll({Failure::Kind::PeerLost, {peer}});  // since that breaks the group
-      }
+      failIf([&] { return letters_.awaits(peer); }, {Failure::Kind::PeerLost, {peer}});
     }
+  }
+  const Failure all = allPeersLost(segment_->localRank(), segment_->localSize());
+  if (std::ranges::all_of(all.ranks, [&](int peer) { return segment_->gone(peer); })) {
+    failIf([&] { return letters_.awaitsAnyRank(); }, all);
   }
   reportEnded(lock);
 }

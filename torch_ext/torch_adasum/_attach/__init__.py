@@ -24,7 +24,11 @@ from torch_adasum._attach.momentum import knows_momentum
 from torch_adasum._attach.pending import Pending
 from torch_adasum._attach.step import stretch_steps
 from torch_adasum._attach.stretch import Layer, Measurement, Norms, measure
+from torch_adasum._group.registry import backend_of, is_adasum, world_can_change
+from torch_adasum._native import C
 from torch_adasum._reduction.compression import check_compression
+
+_LATENESS = ["adasum/late_rank", "adasum/late_share", "adasum/late_seconds"]
 
 # Each optimizer, DDP module and group of FSDP's parameters that has been attached.
 _attached: "weakref.WeakKeyDictionary[Any, Attachment]" = weakref.WeakKeyDictionary()
@@ -39,6 +43,7 @@ class Attachment:
         self._pending: list[Pending] = []  # for each optimizer
         self._layers = WeakTensorKeyDictionary()  # by parameter
         self._before_first_step: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
+        self._backend: C.Backend | None = None
         self._block = 1
         self._latest = Measurement()
         self._warned_of_repeats = False
@@ -55,17 +60,23 @@ class Attachment:
             adasum/effective_ranks: an estimate of how many ranks' worth of progress it made.
             adasum/agreement/NAME: 1 if the ranks' gradients of that parameter were equal, and 0 if
                 they were orthogonal.
+            adasum/late_rank: the rank that keeps the others waiting step after step, or -1.
+            adasum/late_share: the share of the time that they have lately waited for it alone.
+            adasum/late_seconds: what such ranks have cost so far.
         """
+        lateness = self._backend.lateness() if self._backend else ()
         stretch, agreements = self._latest.stretch, self._latest.agreements()
         return {
             "adasum/stretch": stretch,
             "adasum/effective_ranks": self._block * stretch**2,
+            **dict(zip(_LATENESS, map(float, lateness), strict=False)),
             **{f"adasum/agreement/{name}": value for name, value in agreements.items()},
         }
 
     def _bind(self, model: object, given: list[object]) -> None:
         """A trainer calls this each time it trains, with a model and optimizers new or old."""
-        if not dist.is_initialized() or dist.get_world_size() == 1:
+        can_change = world_can_change()
+        if not dist.is_initialized() or (dist.get_world_size() == 1 and not can_change):
             return
         model, optimizers = check_model(model), [plain_optimizer(each) for each in given]
         parts, names = find_parts(model), names_of(model)
@@ -83,6 +94,8 @@ class Attachment:
                 part.check()
             channels = connect(fresh, names, self._tuned_for, self._compression, self._record)
             self._block = min(self._tuned_for, len(parts[0].column))
+            group = channels[0].group if channels[0] else parts[0].group
+            self._backend = backend_of(group) if is_adasum(group) else None
             count = 0
             for part, channel in zip(fresh, channels, strict=True):
                 layers = [Layer.of(p, count + i, names) for i, p in enumerate(part.parameters)]
@@ -93,7 +106,7 @@ class Attachment:
                 _attached[part.owner] = self
 
         self._pending = []
-        if self._block < len(parts[0].column):
+        if self._block < len(parts[0].column) or can_change:
             warn_of_unowned(optimizers, parts, names)
             for wrapper, optimizer in zip(given, optimizers, strict=True):
                 self._stretch_steps_of(optimizer)
@@ -129,6 +142,7 @@ class Attachment:
             pending.layers = self._layers_of(optimizer)  # it may have got another group
         theirs = {layer for other in others for layer in other.layers - pending.layers}
         self._latest = measure(reductions, theirs)
+        self._block = min(self._tuned_for, reductions[-1].backend.size())  # members may change
         for other in others:
             other.see_step_of_another()
         if self._latest.passes > 1 and not self._warned_of_repeats:
@@ -140,6 +154,12 @@ class Attachment:
                 stacklevel=1,
             )
         return self._latest.stretch
+
+
+def settings_of(optimizer: Optimizer) -> object:
+    """What it was attached with, or None."""
+    attachment = _attached.get(optimizer)
+    return attachment and (attachment._tuned_for, attachment._compression)
 
 
 def attach(

@@ -17,7 +17,7 @@ from torch_adasum._reduction.compression import Compressed, is_narrower
 @dataclass
 class MeshChannel:
     group: dist.ProcessGroup
-    mesh: C.Mesh
+    current_mesh: Callable[[], C.Mesh]
     splits_layers: bool  # as tensor parallelism does
     compression: torch.dtype | None
     record: Callable[[Norms], None]
@@ -25,6 +25,10 @@ class MeshChannel:
     @property
     def backend(self) -> C.Backend:
         return backend_of(self.group)
+
+    @property
+    def mesh(self) -> C.Mesh:
+        return self.current_mesh()
 
     def start(
         self, layers: Sequence[Layer], tensors: Tensors, *, awaited: bool, for_step: bool = True

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Container, Iterable, Mapping
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
@@ -44,6 +45,20 @@ def check_model(model: object) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise TypeError(f"adasum: attach takes a torch.nn.Module, not {type(model).__name__}")
     return model
+
+
+def check_parts_can_change(parts: list[Part]) -> None:
+    """For a group that was made with enable_reconfigure=True."""
+    for part in parts:
+        if any(map(_compat.ranks_holding, part.parameters)):
+            raise ValueError(
+                "adasum: a group whose members can change cannot serve FSDP2 or tensor "
+                "parallelism, since a lost rank takes its shard with it. Use DDP."
+            )
+        if part.group is not dist.group.WORLD:
+            raise ValueError(
+                "adasum: a group whose members can change has no subgroups. Run DDP on the world."
+            )
 
 
 def plain_optimizer(given: object) -> Optimizer:

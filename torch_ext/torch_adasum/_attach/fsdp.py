@@ -27,6 +27,8 @@ _entries: "weakref.WeakKeyDictionary[Any, _Entry]" = weakref.WeakKeyDictionary()
 
 
 class FsdpPart(Part):
+    owner: Any
+
     def __init__(self, parameter_group: Any) -> None:
         parameters = [each.sharded_param for each in parameter_group.fsdp_params]
         mesh, across_shards, across_replicas = _compat.fsdp_groups(parameter_group)

@@ -1,5 +1,6 @@
 """Makes the group and the meshes that a model's reductions run on."""
 
+import functools
 from collections.abc import Callable, Mapping
 
 import torch
@@ -7,12 +8,14 @@ import torch.distributed as dist
 
 from torch_adasum import _compat
 from torch_adasum._attach.channel import MeshChannel
+from torch_adasum._attach.checks import check_parts_can_change
 from torch_adasum._attach.part import Part
 from torch_adasum._attach.stretch import Norms
 from torch_adasum._collectives import reduce_now
-from torch_adasum._group.registry import backend_of, is_adasum
+from torch_adasum._group.registry import backend_of, is_adasum, world_can_change
 from torch_adasum._group.rendezvous import check_shared
 from torch_adasum._native import C
+from torch_adasum._reduction.channel import one_column
 from torch_adasum._reduction.compression import CHOICES
 
 
@@ -31,19 +34,30 @@ def connect(
                 f"adasum: {names.get(part.parameters[0])} has a data-parallel mesh of its own, "
                 f"other than {names.get(first.parameters[0])}'s, which attach does not support"
             )
+    if world_can_change():
+        check_parts_can_change(parts)
+        on_world = functools.partial(_mesh_of_members, first.group, tuned_for)
+        return [MeshChannel(first.group, on_world, False, compression, record)] * len(parts)
     if size == 1:
         return [None] * len(parts)
 
     group = _group_of(sorted(set().union(*(part.ranks() for part in parts))), first.group)
     columns = _agree_on_columns(group, first, tuned_for, compression)
-    shard_counts = {part.shards for part in parts}
-    for shards in shard_counts:
+    for shards in {part.shards for part in parts}:
         _check_blocks(size, shards, tuned_for)
     if tuned_for == size and compression is None:
         return [None] * len(parts)
-    meshes = {shards: C.Mesh(group.rank(), columns, shards, tuned_for) for shards in shard_counts}
-    split = len(columns) > 1
-    return [MeshChannel(group, meshes[part.shards], split, compression, record) for part in parts]
+
+    @functools.cache
+    def channel(shards: int) -> MeshChannel:
+        mesh = C.Mesh(group.rank(), columns, shards, tuned_for)
+        return MeshChannel(group, lambda: mesh, len(columns) > 1, compression, record)
+
+    return [channel(part.shards) for part in parts]
+
+
+def _mesh_of_members(group: dist.ProcessGroup, tuned_for: int) -> C.Mesh:
+    return one_column(group.rank(), group.size(), min(tuned_for, group.size()))
 
 
 def _check_blocks(size: int, shards: int, tuned_for: int) -> None:

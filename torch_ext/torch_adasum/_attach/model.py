@@ -12,7 +12,7 @@ from torch_adasum._attach.fsdp import FsdpPart
 from torch_adasum._attach.part import Part
 
 
-def find_parts(model: nn.Module) -> list[Part]:
+def find_parts(model: nn.Module, required: bool = True) -> list[Part]:
     from torch.distributed.fsdp import FSDPModule  # slow to import
 
     parts: dict[object, Part] = {}
@@ -24,7 +24,7 @@ def find_parts(model: nn.Module) -> list[Part]:
             parts[module] = DdpPart(module)
         elif (ddp := _compat.ddp_inside_replicate(module)) is not None:
             parts[ddp] = DdpPart(ddp)
-    if not parts:
+    if required and not parts:
         raise ValueError(
             "adasum: this model is not data-parallel, so the ranks would train apart. Wrap it in "
             "DistributedDataParallel or apply fully_shard first, and give attach the result. With "

@@ -9,16 +9,20 @@ from typing import Any
 import torch.distributed as dist
 
 from torch_adasum._group import shared_memory
+from torch_adasum._group.environment import variable_set
 from torch_adasum._native import C
 
 _THREADS = Path("/proc/self/task")
+_LAZY = "TORCH_GLOO_LAZY_INIT"
 
 
 def connect(
     store: dist.Store, rank: int, hosts: list[str], timeout: timedelta, share_memory: bool
 ) -> tuple[Any, C.Transport]:
     before = set(os.listdir(_THREADS))
-    gloo = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, len(hosts), timeout)
+    # A connection that was never made can neither tell of a death nor be closed.
+    with variable_set(_LAZY, "0") if _LAZY in os.environ else contextlib.nullcontext():
+        gloo = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, len(hosts), timeout)
     for thread in set(os.listdir(_THREADS)) - before:
         _keep_from_preempting(_THREADS / thread)
 

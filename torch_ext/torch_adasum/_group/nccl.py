@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from torch_adasum import _compat
+from torch_adasum._group.environment import variable_set
 from torch_adasum._group.registry import GroupSpec
 from torch_adasum._native import C
 
@@ -52,13 +53,5 @@ def _make_backend(store: dist.Store, spec: GroupSpec) -> Any:
     store = dist.PrefixStore("nccl", store)
     # Read once, by this constructor: it then starts no watchdog, which would end the process where
     # ours raises an error. We never call the wait() that it also changes.
-    variable = "TORCH_NCCL_BLOCKING_WAIT"
-    before = os.environ.get(variable)
-    os.environ[variable] = "1"
-    try:
+    with variable_set("TORCH_NCCL_BLOCKING_WAIT", "1"):
         return dist.ProcessGroupNCCL(store, spec.rank, len(spec.global_ranks), options)
-    finally:
-        if before is None:
-            del os.environ[variable]
-        else:
-            os.environ[variable] = before

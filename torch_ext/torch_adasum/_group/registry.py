@@ -29,6 +29,8 @@ class GroupSpec:
     options: Options
     nccl_options: Any = None
     nodes: list[int] = field(default_factory=list)  # known once the ranks have met
+    can_change: bool = False  # its members
+    names_missing: bool = True  # after a failure, which takes seconds
 
 
 # Holding every open backend keeps its destructor from joining threads under the GIL.
@@ -54,6 +56,10 @@ def spec_of(backend: C.Backend) -> GroupSpec:
 def world_spec() -> GroupSpec | None:
     backend = _find_backend(dist.group.WORLD) if dist.group.WORLD is not None else None
     return _open.get(backend) if backend is not None else None
+
+
+def world_can_change() -> bool:
+    return (world := world_spec()) is not None and world.can_change
 
 
 def _find_backend(group: dist.ProcessGroup) -> C.Backend | None:

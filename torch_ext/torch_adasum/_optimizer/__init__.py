@@ -145,6 +145,7 @@ class DistributedOptimizer(Optimizer, Joinable):
         vars(self).update({"_outer": None, "_buffers": []} | vars(self) | state)
         super().__setstate__({})
         self._reduction_hooks: OrderedDict[int, Callable[[Any], object]] = OrderedDict()
+        self._vote_hooks: list[Callable[[], None]] = []  # Elastic's, which may fail a reduction
         self._looked_for_ddp = False
         if self._outer is not None:
             self._outer.register_load_state_dict_pre_hook(outer.warn_if_erased)
@@ -172,7 +173,7 @@ class DistributedOptimizer(Optimizer, Joinable):
     def synchronize(self) -> None:
         """Reduces the steps that `sync_every` has left pending. All ranks must call it."""
         if self._steps.count:
-            self._copy_buffers(self._steps.combine(self._parameters(), self._outer))
+            self._steps.combine(self._parameters(), self._outer, self._conclude)
             self._run_reduction_hooks()
 
     def register_reduction_hook(self, hook: Callable[[Any], object]) -> RemovableHandle:
@@ -299,7 +300,7 @@ class DistributedOptimizer(Optimizer, Joinable):
             census, loss = reduce_gradients(
                 self._channel, self._grouping, parameters, contributes, loss
             )
-            self._copy_buffers(census)
+            self._conclude(census)
             censuses.append(census)
             return loss
 
@@ -312,9 +313,11 @@ class DistributedOptimizer(Optimizer, Joinable):
             self._run_reduction_hooks()
         return loss
 
-    def _copy_buffers(self, census: Census) -> None:
+    def _conclude(self, census: Census) -> None:
         source = min(census.contributors, default=0)
         buffer_copies.copy_from(source, self._buffers, self._channel)
+        for vote in self._vote_hooks:
+            vote()
 
     def _run_reduction_hooks(self) -> None:
         for hook in list(self._reduction_hooks.values()):

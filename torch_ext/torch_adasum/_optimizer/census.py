@@ -33,7 +33,8 @@ def take_census(
     slots[rank] = contributes
     if replica is not None:
         slots[size + rank] = _fold(checksums(replica, known)) if size > 1 else 1
-    totals = channel.count(slots + numbers)
+    with torch.profiler.record_function("adasum:census"):  # where a step waits for late ranks
+        totals = channel.count(slots + numbers)
     by_rank = totals[size : 2 * size]
     if len(set(by_rank) - {0}) > 1:
         raise RuntimeError(_describe_drift(channel, by_rank, replica))

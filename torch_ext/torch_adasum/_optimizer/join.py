@@ -23,7 +23,7 @@ class Joined(JoinHook):
             return
         parameters = owner._parameters()
         census, _ = reduce_gradients(owner._channel, owner._grouping, parameters, False, lags=True)
-        owner._copy_buffers(census)
+        owner._conclude(census)
         owner.zero_grad()
 
     def post_hook(self, is_last_joiner: bool) -> None:

@@ -1,5 +1,6 @@
 """Lets each rank step alone, and then combines the changes to the parameters."""
 
+from collections.abc import Callable
 from itertools import compress, cycle
 from typing import Any
 
@@ -62,8 +63,16 @@ class LocalSteps:
         self.count, self.stepped, self.agreed, self._checksums = 0, False, {}, {}
 
     @torch.no_grad()
-    def combine(self, parameters: Tensors, outer_optimizer: Optimizer | None) -> Census:
-        """Leaves all ranks with the same parameters; if that fails, with the last agreed ones."""
+    def combine(
+        self,
+        parameters: Tensors,
+        outer_optimizer: Optimizer | None,
+        conclude: Callable[[Census], None],
+    ) -> None:
+        """Leaves all ranks with the same parameters; if that fails, with the last agreed ones.
+
+        `conclude` runs after the reduction, and may still fail it.
+        """
         for_outer = set(outer.parameters_of(outer_optimizer) if outer_optimizer else [])
         gradients: dict[torch.Tensor, torch.Tensor] = {}
 
@@ -78,8 +87,7 @@ class LocalSteps:
                     torch.add(self.agreed[each], change, out=each)
 
         if not self.stepped:  # what an optimizer's eval() and train() left is only rounding
-            self._go_back()
-            self.forget()
+            self.discard()
         try:
             census = take_census(
                 self._channel,
@@ -97,18 +105,19 @@ class LocalSteps:
                     self._channel.postscale(len(census.contributors)),
                     apply,
                 )
+            conclude(census)
         except BaseException:
-            self._go_back()
+            self.discard()
             raise
-        finally:
-            self.forget()
+        self.forget()
         if outer_optimizer is not None and gradients:
             outer.step(outer_optimizer, gradients)
-        return census
 
-    def _go_back(self) -> None:
+    @torch.no_grad()
+    def discard(self) -> None:
         for parameter, agreed in self.agreed.items():
             parameter.copy_(agreed)
+        self.forget()
 
     def _changes(self, group: Tensors, slot: int) -> Tensors:
         # Side by side in one buffer, they are sent without being packed first.

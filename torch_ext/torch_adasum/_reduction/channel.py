@@ -35,9 +35,9 @@ class Reduction:
 
 
 @functools.cache
-def _one_column(rank: int, size: int) -> C.Mesh:
+def one_column(rank: int, size: int, block: int = 1) -> C.Mesh:
     """Only a reduction on a mesh normalizes."""
-    return C.Mesh(rank, [list(range(size))], 1, 1)
+    return C.Mesh(rank, [list(range(size))], 1, block)
 
 
 @pickled_in("torch_adasum._channel")
@@ -101,7 +101,7 @@ class Channel:
             norms = layers[0].new_zeros(len(layers), 2 + self.normalize, dtype=torch.float64)
         with compressed.narrowed(backend) if compressed else contextlib.nullcontext(layers) as wire:
             if self.normalize and norms is not None:
-                mesh = _one_column(backend.rank(), backend.size())
+                mesh = one_column(backend.rank(), backend.size())
                 work = backend.reduce_on_mesh(mesh, wire, range(len(wire)), norms, False)
             else:
                 work = backend.grouped_all_reduce(wire, self.op, postscale=postscale, norms=norms)

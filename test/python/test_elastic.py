@@ -1,0 +1,245 @@
+"""Training goes on when a rank is lost, and a replacement catches up."""
+
+import random
+import runpy
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from attached import Model, Simulation, adamw, attached_ddp, batch
+from elastic import check_recovery, die, running_lighthouse, start_alone
+from reference import everyones
+from test_reconfigure import needs_reconfigure
+from torch_adasum import DistributedOptimizer, Elastic
+
+pytestmark = [needs_reconfigure, pytest.mark.transports("shared")]
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "elastic.py"
+
+
+@pytest.fixture(scope="module")
+def lighthouse():
+    with running_lighthouse() as address:
+        yield address
+
+
+@pytest.mark.parametrize(
+    ("kind", "victim", "moment"),
+    [
+        ("attach", 0, "backward"),
+        ("attach", 1, "reduced"),
+        ("attach", 2, "stepped"),
+        ("adasum", 0, "reduced"),
+        ("mean", 1, "start"),
+    ],
+)
+def test_the_weights_are_those_of_a_run_with_the_same_members(
+    workers, lighthouse, kind, victim, moment
+):
+    check_recovery(workers, lighthouse=lighthouse, kind=kind, victim=victim, moment=moment)
+
+
+def random_loss(workers, lighthouse, seed):
+    choose = random.Random(seed)
+    check_recovery(
+        workers,
+        lighthouse=lighthouse,
+        kind=choose.choice(["attach", "attach", "adasum", "mean"]),
+        victim=choose.randrange(3),
+        moment=choose.uniform(0, 0.1),
+        how=signal.SIGSTOP if seed % 5 == 0 else signal.SIGKILL,
+    )
+
+
+@pytest.mark.transports("gloo")
+@pytest.mark.parametrize("seed", range(2))
+def test_so_they_are_after_a_loss_at_a_random_moment(workers, lighthouse, seed):
+    random_loss(workers, lighthouse, seed)
+
+
+@pytest.mark.soak
+@pytest.mark.transports("shared", "gloo")
+@pytest.mark.parametrize("seeds", [range(at, at + 10) for at in range(0, 50, 10)], ids=str)
+def test_so_they_are_in_many_trials(workers, lighthouse, seeds):
+    for seed in seeds:
+        random_loss(workers, lighthouse, seed)
+
+
+def until_all_have_joined(elastic, size):
+    while dist.get_world_size() < size:
+        with elastic:
+            pass
+
+
+def lose_a_rank_between_local_steps(rank, lighthouse):
+    start_alone()
+    weight = nn.ParameterList([torch.zeros(3)])
+    optimizer = DistributedOptimizer(torch.optim.SGD(weight.parameters(), 1), sync_every=3)
+    elastic = Elastic(weight, optimizer, lighthouse=lighthouse)
+    until_all_have_joined(elastic, 3)
+    first = elastic.step
+    while elastic.step < first + 8:
+        with elastic:
+            if rank == 2 and elastic.step == first + 4:
+                die()
+            weight[0].grad = -torch.eye(3)[rank]
+            optimizer.step()
+    # Of the steps 3 to 5, all were undone and the last was taken again.
+    assert weight[0].tolist() == [6, 6, 3]
+
+
+def test_a_loss_undoes_the_local_steps_since_the_last_reduction(workers, lighthouse):
+    arguments = {"rank": None, "lighthouse": lighthouse}
+    workers.run(3, lose_a_rank_between_local_steps, arguments, victim=2)
+
+
+@pytest.mark.ranks(2)
+def test_the_furthest_checkpoint_wins_and_an_error_of_the_users_is_not_swallowed(rank, lighthouse):
+    shared = start_alone()
+    model, optimizer, _ = attached_ddp(nn.Sequential(nn.BatchNorm1d(5).double(), Model()))
+    nn.init.constant_(model.module[0].weight, 1 + rank)
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0 ** (3 + rank))
+    address = f" HTTP://{lighthouse}/ " if rank else lighthouse
+    elastic = Elastic(
+        model, optimizer, state={"scaler": scaler}, step=10**6 * rank, lighthouse=address
+    )
+    until_all_have_joined(elastic, 2)
+    assert elastic.step >= 10**6
+    assert (model.module[0].weight.tolist(), scaler.get_scale()) == ([2] * 5, 16)
+
+    last, raises = elastic.step + 2, rank == 0
+    while elastic.step < last:
+        try:
+            with elastic:
+                optimizer.zero_grad()
+                scaler.scale(model(batch(rank, elastic.step))).backward()
+                scaler.unscale_(optimizer)
+                if raises:
+                    raise RuntimeError("the user's own")
+                scaler.step(optimizer)
+                scaler.update()
+        except RuntimeError as error:
+            assert str(error) == "the user's own"  # noqa: PT017
+            shared.set("raised", "")
+            raises = False
+    assert shared.check(["raised"])
+    assert optimizer.state[model.module[0].weight]["step"] == 2
+    assert (
+        len({str([p.tolist() for p in each]) for each in everyones(list(model.parameters()))}) == 1
+    )
+
+
+@pytest.mark.ranks(2)
+def test_a_process_that_does_not_fit_is_refused_and_the_job_goes_on(rank, lighthouse):
+    shared = start_alone()
+    model, optimizer, _ = attached_ddp(Model(hidden=7 + rank))
+    if rank == 1:
+        shared.wait(["started"])
+        with pytest.raises(ValueError, match="cannot join the job"):
+            Elastic(model, optimizer, lighthouse=lighthouse)
+        shared.set("refused", "")
+        return
+    elastic = Elastic(model, optimizer, lighthouse=lighthouse)
+    while not shared.check(["refused"]):
+        with elastic:
+            assert dist.get_world_size() == 1
+        shared.set("started", "")
+
+
+@pytest.mark.ranks(1)
+def test_a_step_that_always_fails_is_an_error(lighthouse):
+    start_alone()
+    model, optimizer, _ = attached_ddp()
+    elastic = Elastic(model, optimizer, lighthouse=lighthouse)
+    with pytest.raises(RuntimeError, match="step 0 failed 5 times, and no rank was lost"):  # noqa: PT012
+        while True:
+            with elastic:
+                dist.group.WORLD.abort()
+                dist.barrier()
+
+
+@pytest.mark.ranks(1)
+def test_bad_arguments_are_refused(lighthouse):
+    model = Model()
+    optimizer = adamw(model.parameters())
+    with pytest.raises(RuntimeError, match="enable_reconfigure=True"):
+        Elastic(model, optimizer, lighthouse=lighthouse)
+    start_alone()
+    ddp = DistributedDataParallel(model)
+    for given, keywords, complaint in [
+        (model, {}, "not data-parallel"),
+        (DistributedDataParallel(Model(), static_graph=True), {}, "static_graph"),
+        (ddp, {"state": {"epoch": 3}}, "state_dict"),
+        (ddp, {"step": -1}, "whole number"),
+        (ddp, {"lighthouse": " "}, "TORCHFT_LIGHTHOUSE"),
+        (ddp, {"lighthouse": "127.0.0.1:port"}, "must be like"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=complaint):
+            Elastic(given, optimizer, **{"lighthouse": lighthouse} | keywords)
+
+
+# Loads torch first, so that a process joins as soon as the test tells it to.
+ON_CUE = """
+import runpy, sys, torch, torch._dynamo, torchft
+torch.set_default_dtype(torch.float64)
+torch.set_num_threads(1)
+print(flush=True)
+input()
+sys.argv.pop(0)
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def test_the_example_survives_rank_0_and_ends_with_the_reference_weights(tmp_path, lighthouse):
+    def start(process):
+        print(file=process.stdin, flush=True)
+
+    def await_ranks(process, size):
+        assert any(f"{size} ranks" in line for line in process.stdout)
+
+    options = ["--lighthouse", lighthouse, "--steps", "150", "--pause", "0.01", "--save"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    first, second, spare = processes = [
+        subprocess.Popen(
+            [sys.executable, "-u", "-c", ON_CUE, EXAMPLE, *options, tmp_path / f"{i}.pt"], **pipes
+        )
+        for i in range(3)
+    ]
+    try:
+        for each in processes:
+            each.stdout.readline()
+        start(first)
+        await_ranks(first, 1)
+        start(second)
+        await_ranks(second, 2)
+        await_ranks(second, 2)
+        first.kill()
+        await_ranks(second, 1)
+        start(spare)
+        for each in second, spare:
+            each.communicate(timeout=120)
+            assert each.returncode == 0
+    finally:
+        for each in processes:
+            each.kill()
+
+    saved, theirs = (torch.load(tmp_path / f"{i}.pt") for i in (1, 2))
+    torch.testing.assert_close(saved, theirs, rtol=0, atol=0)
+    assert torch.tensor(saved["ranks"]).unique_consecutive().tolist() == [1, 2, 1, 2]
+    example = runpy.run_path(EXAMPLE)
+    torch.set_default_dtype(torch.float64)
+    try:
+        simulation = Simulation(1, example["make_model"]())
+        for step, simulation.size in enumerate(saved["ranks"]):
+            simulation.reduce(lambda model, rank, step=step: example["loss_of"](model, step, rank))
+            simulation.step(0.01 * (1 - step / 150))
+    finally:
+        torch.set_default_dtype(torch.float32)
+    simulation.check(saved["weights"].values(), tolerance=1e-7)

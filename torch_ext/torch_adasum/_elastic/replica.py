@@ -1,0 +1,101 @@
+"""This process's copy of the model and its optimizers, as Elastic sees it."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from torch_adasum import _attach, _compat
+from torch_adasum._attach.checks import check_model, check_parts_can_change
+from torch_adasum._attach.model import find_parts
+from torch_adasum._elastic import transfer
+from torch_adasum._optimizer import DistributedOptimizer
+
+
+class Replica:
+    def __init__(
+        self, model: nn.Module, optimizer: Optimizer | Iterable[Optimizer], state: Mapping[str, Any]
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"adasum: Elastic takes a torch.nn.Module, not {type(model).__name__}")
+        self._model = check_model(model)
+        self._optimizers = list(optimizer) if isinstance(optimizer, Iterable) else [optimizer]
+        if not self._optimizers or not all(isinstance(o, Optimizer) for o in self._optimizers):
+            raise TypeError("adasum: Elastic needs the model's optimizer, or a list of them")
+        if not isinstance(state, Mapping):
+            raise TypeError(f"adasum: state must be a dict, not {type(state).__name__}")
+        for name, each in state.items():
+            if not (hasattr(each, "state_dict") and hasattr(each, "load_state_dict")):
+                raise TypeError(f"adasum: state[{name!r}] needs state_dict and load_state_dict")
+        self._state = dict(state)
+
+        self._ours = [each for each in self._optimizers if isinstance(each, DistributedOptimizer)]
+        parts = find_parts(model, required=len(self._ours) < len(self._optimizers))
+        check_parts_can_change(parts)
+        self._ddps: list[Any] = [part.owner for part in parts]
+        if any(each.static_graph for each in self._ddps):
+            raise ValueError(
+                "adasum: DDP's static_graph=True makes a call in each rank's first step only, so "
+                "no rank could join later. Leave it off."
+            )
+        if any(each.join_process_group is not dist.group.WORLD for each in self._ours):
+            raise ValueError("adasum: a group whose members can change has no subgroups")
+        self._gpus = {each.device for each in model.parameters() if each.is_cuda}
+
+    def fingerprint(self, settings: object) -> str:
+        """Equal for replicas that can train together."""
+        facts = [
+            settings,
+            [(name, p.shape, p.dtype, p.device.type) for name, p in self._model.named_parameters()],
+            [(type(each).__name__, _attach.settings_of(each)) for each in self._optimizers],
+            [each._settings(each._parameters()) for each in self._ours],
+            sorted(map(str, self._state)),
+        ]
+        return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+    def call_before_steps(self, vote: Callable[[], None]) -> None:
+        """When the reduction is over, and the weights can still go back."""
+        for each in self._optimizers:
+            if isinstance(each, DistributedOptimizer):
+                each._vote_hooks.append(vote)
+            else:
+                each.register_step_pre_hook(_compat.disable_compiler(lambda *_: vote()))
+
+    def has_local_steps(self) -> bool:
+        return any(each._steps.count for each in self._ours)
+
+    def wait_for_reductions(self) -> None:
+        if self._gpus:  # a stream runs on after a failure
+            dist.barrier()
+
+    def drop_step(self) -> None:
+        """Once the group has let go of the gradients."""
+        for device in self._gpus:
+            torch.cuda.synchronize(device)
+        for ours in self._ours:
+            ours._steps.discard()
+        for each in self._optimizers:
+            each.zero_grad()
+        for scaler in self._state.values():
+            if isinstance(scaler, torch.amp.GradScaler):
+                _compat.restart_scaler(scaler)
+
+    def catch_up(self, source: int, behind: list[int]) -> None:
+        """All ranks call it. If the group fails meanwhile, nothing has changed."""
+        # A dropped step may have moved the small things on some ranks only.
+        kept = [([self._state[name] for name in sorted(self._state, key=str)], True)]
+        if behind:
+            kept.append(([self._model, *self._optimizers], dist.get_rank() in behind))
+        loads: list[tuple[Any, Any]] = []
+        for owners, wanted in kept:
+            states = [each.state_dict() for each in owners] if dist.get_rank() == source else None
+            if (received := transfer.broadcast(states, source, wanted)) is not None:
+                loads += zip(owners, received, strict=True)
+        for ddp in self._ddps:
+            _compat.restart_ddp(ddp)
+        for owner, state in loads:
+            owner.load_state_dict(state)

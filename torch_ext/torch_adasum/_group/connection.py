@@ -1,0 +1,114 @@
+"""Connects the members of a group, and makes their backend."""
+
+import dataclasses
+import socket
+import warnings
+from datetime import timedelta
+from functools import partial
+
+import torch.distributed as dist
+
+from torch_adasum import _flight_recorder
+from torch_adasum._group import gloo, mpi, nccl, registry, rendezvous
+from torch_adasum._group.registry import GroupSpec
+from torch_adasum._native import C
+from torch_adasum._options import Options
+
+# Goes up when the messages, the shared segment or the order of sums change.
+_PROTOCOL = 5
+
+
+def build(store: dist.Store, spec: GroupSpec) -> C.Backend:
+    membership, spec = connect(store, spec, spec.timeout)
+    backend = C.Backend(membership)
+    registry.register(backend, spec)
+    return backend
+
+
+def shared_settings(options: Options) -> rendezvous.Settings:
+    """What all members must have alike."""
+    names = ["algorithm", "transport", "shared_memory", "ranks_per_node"]
+    return {"protocol version": _PROTOCOL} | {name: getattr(options, name) for name in names}
+
+
+def connect(
+    store: dist.Store, spec: GroupSpec, timeout: timedelta
+) -> tuple[C.Membership, GroupSpec]:
+    options, size = spec.options, len(spec.global_ranks)
+    if options.transport == "nccl" and not nccl.is_usable():
+        raise ValueError(
+            "adasum: transport is 'nccl', but this process has no GPU or its torch has no NCCL"
+        )
+    own = shared_settings(options) | {"host": socket.gethostname()}
+    if options.transport == "mpi":
+        own["mpi_rank"] = mpi.rank()
+    store, settings = rendezvous.meet(store, spec.rank, size, timeout, own)
+    rendezvous.check_shared(settings, list(shared_settings(options)))
+    hosts = [each["host"] for each in settings]
+    spec = dataclasses.replace(spec, nodes=_find_nodes(spec, hosts))
+
+    if options.transport == "mpi":
+        mpi_ranks = [each["mpi_rank"] for each in settings]
+        library, transport = mpi.connect(mpi_ranks, spec.name)
+    else:
+        library, transport = gloo.connect(
+            store, spec.rank, hosts, timeout, bool(options.shared_memory)
+        )
+    uses_nccl = options.transport in ("auto", "nccl") and nccl.is_usable()
+    _flight_recorder.install()
+    membership = C.Membership(
+        name=spec.name,
+        global_ranks=spec.global_ranks,
+        store=store,
+        library=library,
+        transport=transport,
+        make_nccl=partial(nccl.make, store, spec) if uses_nccl else None,
+        split=partial(_split, spec),
+        node_of_rank=spec.nodes,
+        timeout=spec.timeout,
+        algorithm=getattr(C.Algorithm, str(options.algorithm)),
+        blocking_wait=bool(options.blocking_wait),
+        watchdog=bool(options.watchdog),
+        names_missing=spec.names_missing,
+    )
+    return membership, spec
+
+
+def _split(
+    parent: GroupSpec,
+    store: dist.Store,
+    ranks: list[int],
+    name: str,
+    timeout: timedelta,
+    options: object,
+) -> C.Backend:
+    members = [parent.global_ranks[rank] for rank in ranks]
+    of_nccl = options if nccl.is_options(options) else parent.nccl_options
+    return build(
+        store, GroupSpec(ranks.index(parent.rank), members, name, timeout, parent.options, of_nccl)
+    )
+
+
+def _find_nodes(spec: GroupSpec, hosts: list[str]) -> list[int]:
+    if per_node := spec.options.ranks_per_node:
+        nodes = [rank // per_node for rank in spec.global_ranks]
+    else:
+        numbers: dict[str, int] = {}
+        nodes = [numbers.setdefault(host, len(numbers)) for host in hosts]
+    if spec.options.algorithm == "hierarchical" and len(nodes) > 1 and len(set(nodes)) == 1:
+        _warn_of_single_node(spec.rank)
+    return nodes
+
+
+_warned_of_single_node = False
+
+
+def _warn_of_single_node(rank: int) -> None:
+    global _warned_of_single_node
+    if rank == 0 and not _warned_of_single_node:
+        _warned_of_single_node = True
+        warnings.warn(
+            "adasum: all ranks of this group are on one node, so algorithm='hierarchical' gives "
+            "their plain mean. Use 'tree', or set ranks_per_node.",
+            stacklevel=1,
+        )
