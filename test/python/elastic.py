@@ -123,7 +123,11 @@ def lose_and_replace(rank, lighthouse, kind, victim, moment, how=signal.SIGKILL,
         if history.has_been(3, 2):
             shared.set("shrunk", "")
     assert elastic.step == len(history.sizes)
-    return history.sizes, [each.tolist() for each in model.parameters()]
+    weights = [each.detach().cpu() for each in model.parameters()]
+    if rank == 3:
+        expected = reference_weights(kind, history.sizes)
+        torch.testing.assert_close(weights, expected, rtol=0, atol=1e-7)
+    return history.sizes, [each.tolist() for each in weights]
 
 
 def reference_weights(kind, sizes):
@@ -155,11 +159,4 @@ def reference_weights(kind, sizes):
 
 def check_recovery(workers, function=lose_and_replace, **arguments):
     results = workers.run(4, function, {"rank": None, **arguments}, victim=arguments["victim"])
-    sizes, weights = results[3]
-    assert all(each == (sizes, weights) for each in results.values())
-    torch.testing.assert_close(
-        [torch.tensor(each, dtype=torch.float64) for each in weights],
-        reference_weights(arguments["kind"], sizes),
-        rtol=0,
-        atol=1e-7,
-    )
+    assert all(each == results[3] for each in results.values())

@@ -197,7 +197,9 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
-def test_the_example_survives_rank_0_and_ends_with_the_reference_weights(tmp_path, lighthouse):
+def test_the_example_survives_rank_0_and_ends_with_the_reference_weights(
+    workers, tmp_path, lighthouse
+):
     def start(process):
         print(file=process.stdin, flush=True)
 
@@ -233,13 +235,15 @@ def test_the_example_survives_rank_0_and_ends_with_the_reference_weights(tmp_pat
     saved, theirs = (torch.load(tmp_path / f"{i}.pt") for i in (1, 2))
     torch.testing.assert_close(saved, theirs, rtol=0, atol=0)
     assert torch.tensor(saved["ranks"]).unique_consecutive().tolist() == [1, 2, 1, 2]
-    example = runpy.run_path(EXAMPLE)
+    workers.run(1, check_example, {"path": tmp_path / "1.pt"})
+
+
+def check_example(path):
+    saved, example = torch.load(path), runpy.run_path(EXAMPLE)
     torch.set_default_dtype(torch.float64)
-    try:
-        simulation = Simulation(1, example["make_model"]())
-        for step, simulation.size in enumerate(saved["ranks"]):
-            simulation.reduce(lambda model, rank, step=step: example["loss_of"](model, step, rank))
-            simulation.step(0.01 * (1 - step / 150))
-    finally:
-        torch.set_default_dtype(torch.float32)
+    simulation = Simulation(1, example["make_model"]())
+    for step, simulation.size in enumerate(saved["ranks"]):
+        simulation.reduce(lambda model, rank, step=step: example["loss_of"](model, step, rank))
+        simulation.step(0.01 * (1 - step / 150))
+    torch.set_default_dtype(torch.float32)
     simulation.check(saved["weights"].values(), tolerance=1e-7)

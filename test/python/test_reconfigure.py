@@ -161,3 +161,4 @@ def test_what_cannot_change_its_members_is_refused(rank):
         attach(model, adamw(model.parameters()))
     with pytest.raises(ValueError, match="transport='mpi'"):
         start_anew(pg_options=Options(transport="mpi"))
+    dist.distributed_c10d._world.group_count = 0  # torch counts a world that it failed to make

@@ -103,11 +103,8 @@ def _entry(call: Record, number: int, group_number: int) -> Record:
 
 def _stock_call(call: Record, size: int) -> tuple[str, int, int]:
     """Its name, and the elements in and out."""
-    name, inputs, outputs = (
-        _STOCK_NAMES.get(call["call"], call["call"]),
-        call["inputs"],
-        call["outputs"],
-    )
+    name, inputs, outputs = str(call["call"]), call["inputs"], call["outputs"]
+    name = _STOCK_NAMES.get(name, name)
     whole = max(inputs, outputs)
     match name:
         case "all_to_all":

@@ -53,7 +53,7 @@ class Quorum:
 class Lighthouse:
     def __init__(self, address: str | None, has_ended: Callable[[], bool]) -> None:
         try:
-            from torchft.coordination import LighthouseClient
+            from torchft.coordination import LighthouseClient  # type: ignore[import-untyped]
         except ImportError as error:
             raise ImportError(
                 "adasum: Elastic needs torchft: pip install torchft 'opentelemetry-sdk<1.46'"

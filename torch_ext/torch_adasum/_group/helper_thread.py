@@ -20,6 +20,6 @@ def on_helper(call: Callable[[], T], timeout: timedelta | None = None) -> T:
             future.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()
-    if not wait([future], timeout and timeout.total_seconds()).done:
+    if not wait([future], timeout.total_seconds() if timeout else None).done:
         raise TimeoutError
     return future.result()
