@@ -4,6 +4,7 @@ cmake_minimum_required(VERSION 3.25)
 project(torch_adasum LANGUAGES CXX)
 
 set(ADASUM_TORCH_DIR "" CACHE PATH "The torch package to build against")
+set(ADASUM_TORCH_INCLUDES "" CACHE STRING "Its headers' folders, if they lie outside it")
 set(ADASUM_PYTHON_INCLUDE "" CACHE PATH "The folder of Python.h")
 set(ADASUM_MODULE_SUFFIX ".so" CACHE STRING "Python's suffix for extension modules")
 set(ADASUM_CUDA_TARGETS "" CACHE STRING "nvcc's -gencode flags; empty builds no CUDA")
@@ -66,7 +67,7 @@ if(ADASUM_TORCH_DIR)
   # find_package(Torch) would insist on a CUDA toolkit wherever torch is a CUDA build.
   add_library(torch INTERFACE)
   target_include_directories(torch SYSTEM INTERFACE
-    ${ADASUM_TORCH_DIR}/include ${ADASUM_TORCH_DIR}/include/torch/csrc/api/include)
+    ${ADASUM_TORCH_INCLUDES} ${ADASUM_TORCH_DIR}/include ${ADASUM_TORCH_DIR}/include/torch/csrc/api/include)
   target_link_directories(torch INTERFACE ${ADASUM_TORCH_DIR}/lib)
   target_link_libraries(torch INTERFACE -ltorch_cpu -lc10)
 

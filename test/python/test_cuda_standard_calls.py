@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 import test_collectives
+from attached import Model, Simulation, attached_ddp, batch
 from gpus import (
     ON_GPU,
     arriving_late,
@@ -18,8 +19,8 @@ from gpus import (
     slow_side_streams,
     use_gpu,
 )
-from launch import script, torchrun
-from torch_adasum import Options
+from launch import python, script, torchrun
+from torch_adasum import ADASUM, DistributedOptimizer, Options
 
 pytestmark = [*ON_GPU, pytest.mark.filterwarnings("ignore::FutureWarning")]
 
@@ -129,3 +130,37 @@ def test_a_build_without_nvcc_passes_standard_calls_to_nccl(tmp_path):
     """
     environment = os.environ | {"SIMULATED_GPU_MODULE": "without_cuda"}
     torchrun(tmp_path, 2, script(tmp_path, program), env=environment)
+
+
+def train_with_half_of_a_group(rank, ours):
+    use_gpu()
+    for device in "cpu", "cuda":
+        total, tensor = torch.ones(1, device=device), torch.tensor([1.0, rank], device=device)
+        dist.all_reduce(total)
+        assert total.item() == 2
+        if device == ours:
+            dist.all_reduce(tensor, ADASUM, dist.new_group())
+            assert tensor.tolist() == [1.25, 0.75]
+    dist.barrier()
+    model, optimizer, _ = attached_ddp(Model().cuda())
+    model(batch(rank, 0).cuda()).backward()
+    optimizer.step()
+    Simulation(2).train([0]).check(each.cpu() for each in model.parameters())
+    weight = torch.nn.Parameter(torch.zeros(2, device="cuda"))
+    weight.grad = -torch.eye(2, device="cuda")[rank]
+    DistributedOptimizer(torch.optim.SGD([weight], 1)).step()
+    assert weight.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("backend", "ours"),
+    [("cpu:adasum,cuda:nccl", "cpu"), ("cpu:gloo,cuda:adasum", "cuda")],
+)
+def test_a_job_can_adopt_one_half(workers, backend, ours):
+    workers.run(2, train_with_half_of_a_group, {"rank": None, "ours": ours}, backend=backend)
+
+
+def test_the_check_covers_the_gpus(tmp_path):
+    said = python(tmp_path, "-m", "torch_adasum", "--check").stdout
+    assert "CUDA tensors: NCCL" in said
+    assert "The sum on nccl" in said

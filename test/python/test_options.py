@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 import reference
 from torch_adasum import ADASUM, Options
-from torch_adasum._group import creation
+from torch_adasum._group import connection
 from torch_adasum._options import resolve
 
 pytestmark = pytest.mark.transports("shared")
@@ -48,6 +48,26 @@ def test_a_bad_value_names_the_setting_and_its_choices(monkeypatch, field, text,
         resolve(Options())
 
 
+@pytest.mark.parametrize(
+    ("name", "meant"),
+    [
+        ("ADASUM_ALGORITM", "ADASUM_ALGORITHM"),
+        ("adasum_transport", "ADASUM_TRANSPORT"),
+        ("ADSUM_WATCHDOG", "ADASUM_WATCHDOG"),
+        ("ADASUM_SHM", "ADASUM_SHARED_MEMORY"),
+        ("TORCH_ADASUM_BLOCKING_WAIT", "ADASUM_BLOCKING_WAIT"),
+        ("ADASUM-RANKS-PER-NODE", "ADASUM_RANKS_PER_NODE"),
+    ],
+)
+def test_a_misspelt_variable_is_reported_with_the_nearest_right_one(monkeypatch, name, meant):
+    for innocent in "ADAM_BETA", "ADASUM_BUILD_DIR", "MY_ADASUM_RUN":
+        monkeypatch.setenv(innocent, "1")
+    monkeypatch.setenv(name, "1")
+    with pytest.warns(UserWarning, match=f"'{name}' is ignored; did you mean {meant}") as caught:
+        resolve(Options())
+    assert len(caught) == 1
+
+
 def test_a_field_wins_over_its_variable(monkeypatch):
     monkeypatch.setenv("ADASUM_BLOCKING_WAIT", "1")
     assert resolve(Options(blocking_wait=False)).blocking_wait is False
@@ -85,7 +105,7 @@ def test_nccl_cannot_be_demanded_without_a_gpu():
 
 @pytest.mark.ranks(2)
 def test_hierarchical_on_one_node_warns_once_that_it_is_a_mean(rank):
-    creation._warned_of_single_node = False
+    connection._warned_of_single_node = False
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         groups = [dist.new_group(pg_options=Options(algorithm="hierarchical")) for _ in range(2)]
@@ -111,6 +131,6 @@ def test_nodes_are_found_by_host_and_need_not_be_consecutive(rank, size):
 @pytest.mark.transports("shared")
 def test_releases_that_cannot_work_together_say_so(rank):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(creation, "_PROTOCOL", rank)
+        patch.setattr(connection, "_PROTOCOL", rank)
         with pytest.raises(ValueError, match="same protocol version"):
             dist.new_group()

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -72,7 +73,7 @@ def test_a_build_that_does_not_fit_says_how_to_rebuild_and_spares_torch(tmp_path
     result = python(tmp_path, script(tmp_path, program), check=False)
     assert result.stdout == "torch is fine\n"
     assert cause in result.stderr
-    assert "pip install --force-reinstall" in result.stderr
+    assert f"{sys.executable} -m pip install --force-reinstall" in result.stderr
 
 
 def test_the_benchmark_checks_and_reports_every_case(tmp_path):

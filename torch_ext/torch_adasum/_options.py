@@ -1,6 +1,8 @@
 """A group's settings, from fields and environment variables."""
 
+import difflib
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
@@ -49,6 +51,8 @@ _SETTINGS: dict[str, tuple[Parser, Any]] = {
     "watchdog": (_boolean, True),
 }
 
+_BUILD_VARIABLES = ["ADASUM_CUDA", "ADASUM_BUILD_DIR"]
+
 
 def _parse(name: str, spelled: str, value: object) -> Any:
     unset = value is None or not str(value).strip()
@@ -82,8 +86,23 @@ class Options:
             setattr(self, field.name, _parse(field.name, field.name, getattr(self, field.name)))
 
 
+def misspelt_variables() -> list[str]:
+    """A complaint for each variable that seems meant for us, and is not ours."""
+    known = [f"ADASUM_{name.upper()}" for name in _SETTINGS] + _BUILD_VARIABLES
+    endings = {name.removeprefix("ADASUM_"): name for name in known}
+    complaints = []
+    for name in sorted(os.environ.keys() - known):
+        first, _, rest = name.upper().replace("-", "_").removeprefix("TORCH_").partition("_")
+        if first.startswith("ADASUM") or difflib.get_close_matches(first, ["ADASUM"], cutoff=0.82):
+            nearest = difflib.get_close_matches(first[6:] + rest, endings, cutoff=0)[0]
+            complaints.append(f"the variable {name!r} is ignored; did you mean {endings[nearest]}?")
+    return complaints
+
+
 def resolve(options: Options) -> Options:
     """Fills in each unset field from its variable or its default."""
+    for complaint in misspelt_variables():
+        warnings.warn(f"adasum: {complaint}", stacklevel=1)
     values = {}
     for name, (_, default) in _SETTINGS.items():
         variable = f"ADASUM_{name.upper()}"

@@ -164,7 +164,7 @@ bool Backend::supportsCoalescing() const {
 
 bool Backend::lendsMemory() const {
   const auto group = current().group;
-  return group && group->lendsMemory();
+  return group && group->traits().lendsMemory;
 }
 
 at::Tensor Backend::allocateTensor(long size, at::TensorOptions options) {

@@ -37,6 +37,8 @@ class Backend final : public c10d::Backend {
   at::Tensor allocateTensor(long size, at::TensorOptions options) override;
   // Whether the host's other ranks read tensors in the shared heap in place.
   bool lendsMemory() const;
+  // For any messages on the host. Known once a call has been made.
+  bool usesSockets() const { return group()->traits().overSockets; }
 
   const std::string getBackendName() const override { return "adasum"; }
   c10::intrusive_ptr<Options> getBackendOptions() override;

@@ -3,6 +3,7 @@
 #include <c10/core/Stream.h>
 
 #include <functional>
+#include <string>
 
 #include "kernels/device.h"
 
@@ -18,6 +19,7 @@ struct Accelerator {
   std::function<bool()> capturing = [] { return false; };
   // Lets a background thread ask about events without spoiling another thread's recording.
   std::function<void()> ignoreCaptures = [] {};
+  std::string whyNoKernels = {};
 };
 
 // The build links either cuda.cpp or no_cuda.cpp.

@@ -42,13 +42,10 @@ std::shared_ptr<SideStream> Devices::sideStream(c10::Device device) {
   if (const std::scoped_lock lock(mutex_); sideStreams_.contains(device.index())) {
     return sideStreams_.at(device.index());
   }
-  TORCH_CHECK(
-      accelerator_.makeKernels,
-      "adasum: this build of torch-adasum has no CUDA support, which Adasum and grouped "
-      "calls need for a tensor on ",
-      device,
-      ". Install the CUDA toolkit, put nvcc on PATH or set CUDA_HOME, and run in its source "
-      "folder: pip install --force-reinstall --no-deps --no-cache-dir .");
+  TORCH_CHECK(accelerator_.makeKernels,
+              "adasum: this build of torch-adasum has no CUDA support, which Adasum and grouped "
+              "calls need for a tensor on ",
+              device, ": ", accelerator_.whyNoKernels);
   // Urgent, so that short kernels between messages do not queue behind the backward pass.
   const c10::Stream stream = pooledStream(device);
   std::shared_ptr<NcclTransport> overNccl;

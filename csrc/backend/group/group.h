@@ -19,7 +19,7 @@ class Group {
   Devices& devices() { return devices_; }
   c10d::Backend& hostCalls() { return *hostCalls_; }
   c10d::Backend& library() { return *library_; }
-  bool lendsMemory() const { return transport_->traits().lendsMemory; }
+  Transport::Traits traits() const { return transport_->traits(); }
   const Membership::Split& split() const { return split_; }
 
   void setTimeout(std::chrono::milliseconds timeout);

@@ -15,6 +15,7 @@
 #include "backend/python/recorded_calls.h"
 #include "backend/tensors/checksum.h"
 #include "transport/gloo/gloo_transport.h"
+#include "transport/shared_memory/memory_file.h"
 #include "transport/shared_memory/shared_memory_transport.h"
 
 namespace adasum {
@@ -145,6 +146,11 @@ void bindTransports(py::module_& module) {
   py::class_<SharedSegment, std::shared_ptr<SharedSegment>>(module, "SharedSegment")
       .def(py::init<int, int, int, double>(), "file"_a, "local_rank"_a, "local_size"_a,
            "cpu_quota"_a);
+  module.def("memory_file", [](const std::string& name) {
+    const int file = createMemoryFile(name.c_str());
+    return file >= 0 ? file
+                     : throw std::system_error(errno, std::generic_category(), "memfd_create");
+  });
   module.def("gloo_transport",
              [](BackendPtr gloo, std::shared_ptr<SharedSegment> segment,
                 std::vector<int> neighbours) -> std::shared_ptr<Transport> {
@@ -173,14 +179,16 @@ void bindBackend(py::module_& module) {
                        std::shared_ptr<Transport> transport, std::function<NcclParts()> makeNccl,
                        Membership::Split split, std::vector<int> nodeOfRank,
                        std::chrono::milliseconds timeout, Algorithm algorithm, bool blockingWait,
-                       bool watchdog, bool namesMissing) {
+                       bool watchdog, bool namesMissing, std::string whyNoCuda) {
+             Accelerator accelerator = cudaAccelerator();
+             accelerator.whyNoKernels = std::move(whyNoCuda);
              return Membership{.label = {std::move(name), std::move(globalRanks)},
                                .store = std::move(store),
                                .library = std::move(library),
                                .transport = std::move(transport),
                                .makeNccl = std::move(makeNccl),
                                .split = std::move(split),
-                               .accelerator = cudaAccelerator(),
+                               .accelerator = std::move(accelerator),
                                .nodeOfRank = std::move(nodeOfRank),
                                .timeout = timeout,
                                .algorithm = algorithm,
@@ -190,7 +198,7 @@ void bindBackend(py::module_& module) {
            }),
            py::kw_only(), "name"_a, "global_ranks"_a, "store"_a, "library"_a, "transport"_a,
            "make_nccl"_a, "split"_a, "node_of_rank"_a, "timeout"_a, "algorithm"_a,
-           "blocking_wait"_a, "watchdog"_a, "names_missing"_a);
+           "blocking_wait"_a, "watchdog"_a, "names_missing"_a, "why_no_cuda"_a);
 
   py::class_<Mesh, std::shared_ptr<Mesh>>(module, "Mesh")
       .def(py::init<int, const std::vector<std::vector<int>>&, int, int>(), "rank"_a, "columns"_a,
@@ -214,6 +222,7 @@ void bindBackend(py::module_& module) {
       .def("allow_reconfigure", &Backend::allowReconfigure)
       .def("disband", &Backend::disband, WithoutGil())
       .def("replace", &Backend::replace, WithoutGil())
+      .def_property_readonly("uses_sockets", &Backend::usesSockets)
       .def_property_readonly("closed", &Backend::closed)
       .def_property_readonly("options", &Backend::getBackendOptions);
 }

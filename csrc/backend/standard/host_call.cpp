@@ -121,7 +121,8 @@ WorkPtr HostCall::submit(Engine& engine, Ptr call, std::chrono::milliseconds tim
     std::ranges::transform(self.claims_, std::back_inserter(facts), describe);
     return facts;
   };
-  auto run = [call, &schedule = engine.schedule()](const HostBody::Arguments& arguments) {
+  auto run = [call = std::move(call),
+              &schedule = engine.schedule()](const HostBody::Arguments& arguments) {
     Rounds rounds(arguments.context, schedule, arguments.signature, arguments.agreed);
     call->run_(rounds, *call);
     rounds.agree();  // if it had nothing to move

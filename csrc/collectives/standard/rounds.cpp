@@ -72,7 +72,8 @@ void Rounds::run() {
     const Copy part{copy->to, copy->from, std::min(copy->bytes, kCopyStrideBytes)};
     context_.device.copy({&part, 1});
     *copy = {part.to + part.bytes, part.from + part.bytes, copy->bytes - part.bytes};
-    return copy->bytes > 0 || ++copy != copies_.end();
+    copy += copy->bytes > 0 ? 0 : 1;
+    return copy != copies_.end();
   };
   if (!copies_.empty()) {
     context_.transport.exchangeBeside(sends_, receives_, copySome);

@@ -18,6 +18,13 @@ std::pair<int, int> start() {
   return place;
 }
 
+std::string libraryVersion() {
+  std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text{};
+  int length = 0;
+  checkMpi(MPI_Get_library_version(text.data(), &length));
+  return text.data();
+}
+
 std::vector<std::string> allGather(std::string text) {
   constexpr int kLength = 512;
   TORCH_CHECK(text.size() < kLength, "adasum: this host's name is too long");
@@ -41,6 +48,7 @@ std::pair<c10::intrusive_ptr<c10d::Backend>, std::shared_ptr<Transport>> connect
 
 PYBIND11_MODULE(_mpi, module) {
   py::module_::import("torch_adasum._C");
+  module.def("library_version", libraryVersion);
   module.def("start", start, WithoutGil());
   module.def("all_gather", allGather, WithoutGil());
   module.def("connect", connect, WithoutGil());

@@ -14,7 +14,7 @@ MpiTransport::MpiTransport(std::shared_ptr<Communicator> communicator)
 
 Transport::Traits MpiTransport::traits() const {
   Traits traits{.interruptible = true, .releasesOnFailure = false, .messagesHaveFutures = true};
-#ifdef MPIX_CUDA_AWARE_SUPPORT
+#if defined(MPIX_CUDA_AWARE_SUPPORT) || defined(MPIX_GPU_SUPPORT_CUDA)  // Open MPI's, MPICH's
   traits.takesDeviceMemory = MPIX_Query_cuda_support() != 0;
 #endif
   return traits;

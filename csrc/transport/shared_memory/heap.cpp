@@ -10,6 +10,8 @@
 #include <bit>
 #include <cerrno>
 
+#include "transport/shared_memory/memory_file.h"
+
 namespace adasum {
 namespace {
 
@@ -69,8 +71,8 @@ SharedHeap& SharedHeap::ofProcess() {
 }
 
 SharedHeap::SharedHeap() {
-  const int file = memfd_create("tensors-of-adasum", MFD_CLOEXEC);
-  if (struct stat status{}; file >= 0 && fchmod(file, 0600) == 0 && fstat(file, &status) == 0) {
+  const int file = createMemoryFile("tensors-of-adasum");
+  if (struct stat status{}; file >= 0 && fstat(file, &status) == 0) {
     address_ = {file, status.st_dev, status.st_ino};
   }
 }

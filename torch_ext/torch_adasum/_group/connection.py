@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch_adasum import _flight_recorder
 from torch_adasum._group import gloo, mpi, nccl, registry, rendezvous
 from torch_adasum._group.registry import GroupSpec
-from torch_adasum._native import C
+from torch_adasum._native import C, why_no_cuda
 from torch_adasum._options import Options
 
 # Goes up when the messages, the shared segment or the order of sums change.
@@ -51,9 +51,10 @@ def connect(
         mpi_ranks = [each["mpi_rank"] for each in settings]
         library, transport = mpi.connect(mpi_ranks, spec.name)
     else:
-        library, transport = gloo.connect(
+        library, transport, why_not = gloo.connect(
             store, spec.rank, hosts, timeout, bool(options.shared_memory)
         )
+        spec = dataclasses.replace(spec, why_no_shared_memory=why_not)
     uses_nccl = options.transport in ("auto", "nccl") and nccl.is_usable()
     _flight_recorder.install()
     membership = C.Membership(
@@ -70,6 +71,7 @@ def connect(
         blocking_wait=bool(options.blocking_wait),
         watchdog=bool(options.watchdog),
         names_missing=spec.names_missing,
+        why_no_cuda=why_no_cuda(),
     )
     return membership, spec
 

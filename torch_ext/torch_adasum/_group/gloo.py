@@ -18,7 +18,8 @@ _LAZY = "TORCH_GLOO_LAZY_INIT"
 
 def connect(
     store: dist.Store, rank: int, hosts: list[str], timeout: timedelta, share_memory: bool
-) -> tuple[Any, C.Transport]:
+) -> tuple[Any, C.Transport, str]:
+    """Also returns why this host's ranks cannot share memory, if they tried in vain."""
     before = set(os.listdir(_THREADS))
     # A connection that was never made can neither tell of a death nor be closed.
     with variable_set(_LAZY, "0") if _LAZY in os.environ else contextlib.nullcontext():
@@ -27,10 +28,12 @@ def connect(
         _keep_from_preempting(_THREADS / thread)
 
     neighbours = [peer for peer, host in enumerate(hosts) if host == hosts[rank]]
-    segment = None
+    segment: C.SharedSegment | str = ""
     if share_memory and len(neighbours) > 1:
         segment = shared_memory.share(store, rank, neighbours, timeout)
-    return gloo, C.gloo_transport(gloo, segment, neighbours)
+    if isinstance(segment, str):
+        return gloo, C.gloo_transport(gloo, None, neighbours), segment
+    return gloo, C.gloo_transport(gloo, segment, neighbours), ""
 
 
 def _keep_from_preempting(thread: Path) -> None:

@@ -11,11 +11,14 @@ from typing import Any
 
 import torch.distributed as dist
 
-from torch_adasum._native import REBUILD, C
+from torch_adasum import _rebuild
+from torch_adasum._native import C
 
 _MODULE = "torch_adasum._mpi"
 # Set by Open MPI's launcher, and by Slurm's and MPICH's.
 _LAUNCHER_VARIABLES = ["OMPI_COMM_WORLD_SIZE", "PMIX_RANK", "PMI_RANK"]
+# The nearest launcher first, since mpirun may itself run in a step of Slurm's.
+_SIZE_VARIABLES = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"]
 
 
 def is_built() -> bool:
@@ -30,7 +33,7 @@ def _module() -> Any:
     if not is_built():
         raise RuntimeError(
             "adasum: this build of torch-adasum has no MPI. Install it (on Debian, libopenmpi-dev "
-            f"and openmpi-bin) and then, {REBUILD}"
+            f"and openmpi-bin), and {_rebuild.advice()}"
         )
     # Started alone, each process would be a world of its own.
     if not is_launched():
@@ -41,8 +44,26 @@ def _module() -> Any:
     return importlib.import_module(_MODULE)
 
 
+def library_name() -> str:
+    text: str = importlib.import_module(_MODULE).library_version()
+    return " ".join(text.splitlines()[0].split(",")[0].split())
+
+
+def _start() -> tuple[int, int]:
+    """Returns this process's rank, and their number."""
+    own, size = _module().start()
+    launched = next((os.environ[name] for name in _SIZE_VARIABLES if name in os.environ), "1")
+    if size == 1 and int(launched) > 1:
+        raise RuntimeError(
+            f"adasum: the launcher started {launched} processes, but each is alone in its MPI "
+            f"world. This build uses {library_name()}, so start it with that MPI's own mpirun, or "
+            f"with srun and an --mpi that fits. Or set MPI_HOME, and {_rebuild.advice()}"
+        )
+    return own, size
+
+
 def rank() -> int:
-    return int(_module().start()[0])
+    return _start()[0]
 
 
 def connect(ranks: list[int], name: str) -> tuple[Any, C.Transport]:
@@ -60,8 +81,8 @@ def rendezvous(
     url: str, timeout: timedelta = dist.constants.default_pg_timeout, **_: Any
 ) -> Iterator[tuple[dist.Store, int, int]]:
     """Rank 0 opens a store on a free port, and tells the others over MPI."""
+    own, size = _start()
     mpi = _module()
-    own, size = mpi.start()
     hosts = mpi.all_gather(socket.gethostname())
     host = "127.0.0.1" if len(set(hosts)) == 1 else os.environ.get("MASTER_ADDR") or hosts[0]
     if own == 0:

@@ -28,7 +28,9 @@ class GroupSpec:
     timeout: timedelta
     options: Options
     nccl_options: Any = None
-    nodes: list[int] = field(default_factory=list)  # known once the ranks have met
+    # These two are known once the ranks have met.
+    nodes: list[int] = field(default_factory=list)
+    why_no_shared_memory: str = ""
     can_change: bool = False  # its members
     names_missing: bool = True  # after a failure, which takes seconds
 

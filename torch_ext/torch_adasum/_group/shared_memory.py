@@ -4,7 +4,6 @@ The segment is an anonymous file that the others open through the first rank's /
 its user can reach it, the size of /dev/shm does not limit it, and no crash can leave it behind.
 """
 
-import contextlib
 import os
 import secrets
 from datetime import timedelta
@@ -14,33 +13,42 @@ import torch.distributed as dist
 from torch_adasum._group.cgroup import cpu_quota
 from torch_adasum._native import C
 
+_MAPPED = "yes"
+
 
 def share(
     store: dist.Store, rank: int, neighbours: list[int], timeout: timedelta
-) -> C.SharedSegment | None:
+) -> C.SharedSegment | str:
+    """Returns the segment, or on all of these ranks why there is none."""
     local_rank, local_size = neighbours.index(rank), len(neighbours)
     store = dist.PrefixStore(f"shared_memory/{neighbours[0]}", store)
-    segment, offer = None, ""
-    with contextlib.suppress(OSError, RuntimeError):
-        if local_rank == 0:
-            name = f"adasum-{secrets.token_hex(8)}"
-            file = os.memfd_create(name)
-            os.fchmod(file, 0o600)
-            segment = C.SharedSegment(file, local_rank, local_size, cpu_quota())
-            offer = f"{name} /proc/{os.getpid()}/fd/{file}"
+    offer, vote = "", _MAPPED
+    if local_rank != 0:
+        store.wait(["offer"], timeout)
+        offer = store.get("offer").decode()
+    try:
+        file, offer = _create() if local_rank == 0 else (_open(offer), offer)
+        segment = C.SharedSegment(file, local_rank, local_size, cpu_quota())
+    except (OSError, RuntimeError) as error:
+        offer, vote = "", f"rank {rank}: {error}"
     if local_rank == 0:
         store.set("offer", offer)
-    else:
-        store.wait(["offer"], timeout)
-        name, _, path = store.get("offer").decode().partition(" ")
-        with contextlib.suppress(OSError, RuntimeError):
-            # In another container, that path is some other process's file.
-            if name and name in os.readlink(path):
-                segment = C.SharedSegment(
-                    os.open(path, os.O_RDWR), local_rank, local_size, cpu_quota()
-                )
 
-    votes = [f"mapped/{each}" for each in range(local_size)]
-    store.set(votes[local_rank], "no" if segment is None else "yes")
-    store.wait(votes, timeout)
-    return segment if all(store.get(vote) == b"yes" for vote in votes) else None
+    keys = [f"mapped/{each}" for each in range(local_size)]
+    store.set(keys[local_rank], vote)
+    store.wait(keys, timeout)
+    refusals = [each for key in keys if (each := store.get(key).decode()) != _MAPPED]
+    return refusals[0] if refusals else segment
+
+
+def _create() -> tuple[int, str]:
+    name = f"adasum-{secrets.token_hex(8)}"
+    file = C.memory_file(name)  # conda-forge's Python has no os.memfd_create
+    return file, f"{name} /proc/{os.getpid()}/fd/{file}"
+
+
+def _open(offer: str) -> int:
+    name, _, path = offer.partition(" ")
+    if not name or name not in os.readlink(path):
+        raise OSError(f"{path} is another process's file, as in separate containers")
+    return os.open(path, os.O_RDWR)

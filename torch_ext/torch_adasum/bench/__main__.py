@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import sys
 from functools import partial
 from typing import Any
@@ -10,8 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from torch_adasum import Options
-from torch_adasum._group import mpi, registry
+from torch_adasum import Options, _launch
+from torch_adasum._group import registry
 from torch_adasum._native import C
 from torch_adasum.bench import _adasum, _arguments, _case, _standard
 from torch_adasum.bench._timing import median_seconds
@@ -85,17 +84,14 @@ def main() -> None:
         options = [Options(algorithm=a, transport=arguments.transport) for a in arguments.algorithm]
     except ValueError as error:
         sys.exit(str(error))
-    by_torchrun = "RANK" in os.environ
-    if not by_torchrun and not mpi.is_launched():
+    if (launch := _launch.find()) is None:
         sys.exit("Start it with mpirun, or as: torchrun --nproc-per-node 2 -m torch_adasum.bench")
-    dist.init_process_group("gloo", init_method="env://" if by_torchrun else "mpi://")
+    launch.init_process_group("gloo")
     device = torch.device("cpu")
     if arguments.device == "cuda":
         if not torch.cuda.is_available():
             sys.exit("--device cuda: torch finds no GPU")
-        local_rank = int(os.environ.get("LOCAL_RANK", dist.get_rank()))
-        device = torch.device("cuda", local_rank % torch.cuda.device_count())
-        torch.cuda.set_device(device)
+        device = launch.use_gpu()
 
     groups = {"stock": dist.new_group(backend="nccl" if device.type == "cuda" else "gloo")}
     for each in options:

@@ -1,0 +1,157 @@
+"""Starting on other people's machines: the check, the launchers, and half of a group."""
+
+import json
+import os
+import re
+import shlex
+import socket
+import subprocess
+import sys
+from datetime import timedelta
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from attached import Simulation, attached_ddp, train
+from launch import mpirun, python
+from test_mpi import needs_mpi
+from test_shared_memory import segments
+from torch_adasum import ADASUM, _diagnosis, _launch, _rebuild
+from torch_adasum._group import mpi
+from torch_adasum.bench import _check
+
+pytestmark = pytest.mark.transports("shared")
+CHECK = ["-m", "torch_adasum", "--check"]
+ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}
+
+
+def test_the_check_alone_starts_ranks_and_reports_on_them(tmp_path):
+    said = python(tmp_path, *CHECK, env=os.environ | ON_CPU).stdout
+    assert f"built for torch:     {torch.__version__}" in said
+    assert f"rank 1: {socket.gethostname()}, CPU" in said
+    assert "CPU tensors: shared memory, since all ranks are on one host" in said
+    assert re.search(r"Adasum of 4 MiB: right, \S+ ms. The sum on gloo: \S+ ms.\nAll is well", said)
+
+
+@needs_mpi
+def test_the_check_under_mpirun_fails_on_a_misspelt_variable(tmp_path):
+    variables = os.environ | ON_CPU | {"ADASUM_TRANSPORT": "mpi", "ADASUM_ALGO": "ring"}
+    result = mpirun(tmp_path, 2, *CHECK, env=variables, check=False)
+    assert result.returncode == 1
+    assert "MPI v" in result.stdout or "MPICH" in result.stdout
+    assert "FAILED: the variable 'ADASUM_ALGO' is ignored; did you mean" in result.stdout
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("fault", ["none", "result", "absent", "no sharing"])
+def test_the_check_under_sruns_variables_names_what_is_wrong(rank, fault, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        ports = [free.getsockname()[1]]
+    dist.broadcast_object_list(ports)
+    dist.destroy_process_group()
+    scontrol = tmp_path / str(rank) / "scontrol"
+    scontrol.parent.mkdir()
+    scontrol.write_text('#!/bin/sh\n[ "$3" = "n[1-2]" ] && echo 127.0.0.1 && echo 127.0.0.2')
+    scontrol.chmod(0o700)
+    os.environ.update(SLURM_PROCID=str(rank), SLURM_STEP_NUM_TASKS="2", SLURM_LOCALID=str(rank))
+    os.environ.update(SLURM_STEP_NODELIST="n[1-2]", MASTER_PORT=str(ports[0]), PMI_RANK="0")
+    os.environ.update(PMI_SIZE="2", PATH=str(scontrol.parent))
+    if (fault, rank) == ("absent", 1):
+        return
+    lines = []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "stdout", SimpleNamespace(write=lines.append, flush=lambda: None))
+        patch.setattr(sys, "stderr", sys.stdout)
+        patch.setattr(torch.cuda, "is_available", lambda: False)
+        if fault == "result":
+            patch.setattr(_check, "expected", lambda _, inputs, nodes: sum(inputs).double())
+        if fault == "no sharing":
+            patch.setattr(os, "readlink", lambda _: "another file")
+        status = _diagnosis.check(timedelta(seconds=1 if fault == "absent" else 50))
+    dist.distributed_c10d._world.group_count = 0  # torch counts a world that it failed to make
+    expected = {
+        "none": (0, "launcher:            srun, 2 ranks"),
+        "result": (1, "FAILED: Adasum on cpu got"),
+        "absent": (1, "1/2 clients joined"),
+        "no sharing": (0, "cannot share memory: rank 1: /proc/"),
+    }[fault]
+    assert status == expected[0]
+    assert rank == 1 or expected[1] in "".join(lines), lines
+
+
+@pytest.mark.ranks(1)
+@needs_mpi
+def test_another_mpis_launcher_is_an_error_and_not_a_world_of_one(tmp_path):
+    program = "import torch.distributed as d; d.init_process_group('adasum', 'mpi://')"
+    variables = os.environ | {"PMI_RANK": "1", "PMI_SIZE": "2", "MPI_LOCALRANKID": "1"}
+    if mpi.library_name().startswith("MPICH"):
+        variables = os.environ | {"OMPI_COMM_WORLD_SIZE": "2"}
+    result = python(tmp_path, "-c", program, env=variables, check=False)
+    assert "started 2 processes, but each is alone" in result.stderr
+
+
+def test_the_nearest_launcher_counts(monkeypatch):
+    monkeypatch.setenv("SLURM_PROCID", "0")
+    assert _launch.find() is None  # a batch script, which is no step
+    for launcher, names in reversed(_launch._LAUNCHERS.items()):
+        for name, value in zip(names, "581", strict=True):
+            monkeypatch.setenv(name, value)
+        assert _launch.find() == _launch.Launch(launcher, 5, 8, 1)
+
+
+@pytest.mark.ranks(2)
+def test_a_python_without_memfd_create_shares_memory():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(os, "memfd_create", raising=False)
+        before = len(segments())
+        dist.barrier(dist.new_group())
+        assert len(segments()) == before + 1
+
+
+@pytest.mark.ranks(2, backend="cpu:adasum,cuda:gloo")
+def test_the_cpus_half_of_a_group_can_be_ours(rank):
+    tensor = torch.tensor([1.0, rank])
+    dist.all_reduce(tensor, ADASUM, dist.new_group())
+    assert tensor.tolist() == [1.25, 0.75]
+    model, optimizer, attachment = attached_ddp()
+    train(model, optimizer, range(2))
+    Simulation(2).train(range(2)).check(model.parameters(), attachment)
+
+
+@pytest.mark.parametrize(
+    ("origin", "source"),
+    [
+        ({"url": "file:///a/b.whl"}, ["."]),
+        ({"url": "file:///gone", "dir_info": {}}, ["."]),
+        ({"url": "FOLDER", "dir_info": {"editable": True}}, ["--editable", "FOLDER"]),
+        (
+            {"url": "file:///r", "vcs_info": {"vcs": "git", "commit_id": "abc"}},
+            ["torch-adasum @ git+file:///r@abc"],
+        ),
+    ],
+)
+@pytest.mark.parametrize("installer", ["pip", "uv"])
+def test_the_advised_rebuild_names_the_source_and_avoids_isolation_and_caches(
+    monkeypatch, tmp_path, origin, source, installer
+):
+    folder = tmp_path / "it's $(here); é"
+    folder.mkdir()
+    files = {
+        "INSTALLER": f"{installer}\n",
+        "direct_url.json": json.dumps(origin).replace("FOLDER", folder.as_uri()),
+    }
+    monkeypatch.setattr(
+        _rebuild.metadata, "distributions", lambda name: [SimpleNamespace(read_text=files.get)]
+    )
+    command = _rebuild.advice().splitlines()[1].partition(" && ")[2]
+    words = subprocess.check_output(["sh", "-c", f"printf '%s\\n' {command}"], text=True)
+    assert words.splitlines() == shlex.split(command)
+    *options, last = words.splitlines()
+    assert [*options[len(options) + 1 - len(source) :], last] == [
+        each.replace("FOLDER", str(folder)) for each in source
+    ]
+    assert options[0] == ("uv" if installer == "uv" else sys.executable)
+    assert "--no-build-isolation" in options
+    assert any(each.startswith("--no-cache") for each in options)
