@@ -5,19 +5,22 @@ import runpy
 import signal
 import subprocess
 import sys
+import warnings
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+import torchft  # noqa: F401  (forked workers then have it for free)
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from attached import Model, Simulation, adamw, attached_ddp, batch
-from elastic import check_recovery, die, running_lighthouse, start_alone
-from reference import everyones
+from elastic import History, check_recovery, die, running_lighthouse, start_alone
+from reference import assert_same_on_all_ranks, everyones
 from test_reconfigure import needs_reconfigure
-from torch_adasum import DistributedOptimizer, Elastic
+from torch_adasum import DistributedOptimizer, Elastic, attach
 
 pytestmark = [needs_reconfigure, pytest.mark.transports("shared")]
 
@@ -142,8 +145,8 @@ def test_a_process_that_does_not_fit_is_refused_and_the_job_goes_on(rank, lighth
     model, optimizer, _ = attached_ddp(Model(hidden=7 + rank))
     if rank == 1:
         shared.wait(["started"])
-        with pytest.raises(ValueError, match="cannot join the job"):
-            Elastic(model, optimizer, lighthouse=lighthouse)
+        with pytest.raises(ValueError, match=r"cannot join the job.* in the model's parameters$"):
+            Elastic(model, optimizer, step=10**9, lighthouse=lighthouse)
         shared.set("refused", "")
         return
     elastic = Elastic(model, optimizer, lighthouse=lighthouse)
@@ -154,15 +157,102 @@ def test_a_process_that_does_not_fit_is_refused_and_the_job_goes_on(rank, lighth
 
 
 @pytest.mark.ranks(1)
-def test_a_step_that_always_fails_is_an_error(lighthouse):
+@pytest.mark.parametrize("sync_every", [1, 2])
+def test_a_step_that_always_fails_is_an_error(lighthouse, sync_every):
     start_alone()
-    model, optimizer, _ = attached_ddp()
+    model = Model()
+    optimizer = DistributedOptimizer(adamw(model.parameters()), sync_every=sync_every)
     elastic = Elastic(model, optimizer, lighthouse=lighthouse)
-    with pytest.raises(RuntimeError, match="step 0 failed 5 times, and no rank was lost"):  # noqa: PT012
-        while True:
+    with pytest.raises(RuntimeError, match="5 tries of a step failed, and no rank was lost"):  # noqa: PT012
+        while elastic.step < 20:
             with elastic:
                 dist.group.WORLD.abort()
-                dist.barrier()
+                optimizer.step()
+
+
+def hang_until_the_other_goes_on(rank, lighthouse):
+    shared = start_alone(timeout=1)
+    model, optimizer, _ = attached_ddp()
+    elastic = Elastic(model, optimizer, lighthouse=lighthouse)
+    until_all_have_joined(elastic, 2)
+    if rank == 1:
+        shared.wait(["alone"])
+        return
+    while dist.get_world_size() == 2:
+        with elastic:
+            dist.barrier()
+    shared.set("alone", "")
+
+
+def test_a_rank_that_hangs_is_lost_although_its_threads_run(workers, lighthouse):
+    workers.run(2, hang_until_the_other_goes_on, {"rank": None, "lighthouse": lighthouse})
+
+
+class Habit:
+    """A loop in which rank 0 may call `fail` at one place, and rank 2 joins after that."""
+
+    def __init__(self, name):
+        self.name, self.dtype = name, torch.bfloat16 if name == "16 bits" else torch.float32
+        self.model = DistributedDataParallel(Model(self.dtype))
+        parameters = list(self.model.parameters())
+        if name == "channels last":
+            parameters[0].data = parameters[0].data.t().contiguous().t()
+        if name == "two optimizers":
+            self.optimizers = [adamw(parameters[:2]), adamw(parameters[2:])]
+        else:
+            fused = partial(adamw, fused=True)
+            self.optimizers = [(torch.optim.NAdam if name == "16 bits" else fused)(parameters)]
+        attach(self.model, self.optimizers)
+        self.scaler = torch.amp.GradScaler("cpu", enabled=name == "fused scaler")
+        self.schedule = torch.optim.lr_scheduler.ExponentialLR(self.optimizers[0], 0.99)
+
+    def step(self, step, fail):
+        def closure():
+            self.model.zero_grad()
+            self.scaler.scale(self.model(batch(dist.get_rank(), step, self.dtype))).backward()
+            fail()
+
+        if self.name == "early scheduler":
+            fail()
+            self.schedule.step()
+        for optimizer in self.optimizers:
+            if self.name == "closure":
+                optimizer.step(closure)
+            else:
+                closure()
+                self.scaler.step(optimizer)
+        self.scaler.update()
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize(
+    "name",
+    ["fused scaler", "early scheduler", "16 bits", "channels last", "two optimizers", "closure"],
+)
+def test_ranks_stay_equal_through_a_dropped_step_and_a_join(rank, lighthouse, name):
+    warnings.simplefilter("ignore")
+    shared, habit, history = start_alone(), Habit(name), History()
+    if rank == 2:
+        shared.wait(["gone on"])
+    state = {"scaler": habit.scaler, "schedule": habit.schedule, "history": history}
+    elastic = Elastic(habit.model, habit.optimizers, state=state, lighthouse=lighthouse)
+
+    def fail():
+        if rank == 0 and history.has_been(2) and not shared.check(["dropped"]):
+            shared.set("dropped", "")
+            dist.group.WORLD.abort()
+            dist.barrier()
+
+    while not history.has_been(2, 3):
+        with elastic:
+            habit.step(elastic.step, fail)
+            history.sizes.append(dist.get_world_size())
+        if history.sizes[-8:] == [2] * 8:
+            shared.set("gone on", "")
+    assert elastic.step == len(history.sizes)
+    assert_same_on_all_ranks(*(each.detach().contiguous() for each in habit.model.parameters()))
+    states = habit.optimizers[0].state.values()
+    assert len(set(everyones(str([v.dtype for state in states for v in state.values()])))) == 1
 
 
 @pytest.mark.ranks(1)

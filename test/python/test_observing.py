@@ -1,5 +1,6 @@
 """What the flight recorder, the profiler and the warning of a straggler say."""
 
+import contextlib
 import json
 import pickle
 import time
@@ -14,7 +15,7 @@ from attached import Model, attached_ddp, batch
 from launch import python
 from test_failures import captured_stderr
 from test_losses import CALLS
-from test_waiting import barrier_within, store
+from test_waiting import barrier_within, late, release, store
 from torch_adasum import ADASUM, DistributedOptimizer, grouped_all_reduce
 from torch_adasum._native import C
 
@@ -97,6 +98,18 @@ def test_the_profiler_shows_waiting_apart_from_work(rank):
         assert seconds["adasum:broadcast:wait"] > seconds["adasum:broadcast:work"]
         assert seconds["adasum:census"] > seconds["adasum:grouped_all_reduce:work"]
     assert {"adasum:broadcast", "adasum:barrier:wait"} <= seconds.keys()
+
+
+@pytest.mark.ranks(2)
+def test_a_call_may_outlive_the_profiler(rank):
+    for round in range(5):
+        late(rank, f"stopped {round}")
+        with torch.profiler.profile() if rank == 0 else contextlib.nullcontext():
+            work = dist.all_reduce(total := torch.ones(4), async_op=True)
+            time.sleep(0.05)
+        release(f"stopped {round}")
+        work.wait()
+        assert total.tolist() == [2] * 4
 
 
 @pytest.mark.ranks(3)

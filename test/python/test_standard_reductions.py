@@ -41,14 +41,14 @@ def wrapped(value, dtype):
 @pytest.mark.ranks(3)
 def test_integers_take_every_op(rank, size):
     for dtype in SIGNED + UNSIGNED:
-        columns = [
-            [wrapped(x, dtype) for x in each] for each in [(1, 2, 4), (-1, 3, 5), (-7, -9, 0)]
-        ]
+        rows = [(1, 2, 4), (-1, 3, 5), (-7, -9, torch.iinfo(dtype).min)]
+        columns = [[wrapped(x, dtype) for x in each] for each in rows]
         own = torch.tensor([each[rank] for each in columns], dtype=dtype)
         for name, fold in (ARITHMETIC | BITWISE | {"AVG": operator.add}).items():
             wanted = [wrapped(functools.reduce(fold, each), dtype) for each in columns]
             if name == "AVG":
-                wanted = [abs(each) // size * (1 if each >= 0 else -1) for each in wanted]
+                sums = wanted if dtype.itemsize == 8 else map(sum, columns)
+                wanted = [abs(each) // size * (1 if each >= 0 else -1) for each in sums]
             for result in reduced_in_each_way(own, getattr(ReduceOp, name)):
                 assert result.tolist() == wanted, (dtype, name)
 

@@ -134,6 +134,10 @@ def timeout_of_backend(backend: Any) -> timedelta:
     return timeout
 
 
+def calls_made(backend: Any) -> int:
+    return int(backend._get_sequence_number_for_group())
+
+
 def wrap_flight_recorder(as_pickle: Callable[..., bytes], as_json: Callable[..., bytes]) -> None:
     """Each gets torch's own function before its arguments."""
     module = torch._C._distributed_c10d

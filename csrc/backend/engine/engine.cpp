@@ -208,9 +208,9 @@ void Engine::takeThreads(int threads) {
 void Engine::run(const Job& job) {
   Operation& operation = *job.operation;
   std::optional<Failure> failure;
+  Phases phases(operation.call().name, job.profiler);
   try {
-    Phases phases(operation.call().name, job.profiled);
-    phases.begin("wait");
+    phases.enter("wait");
     operation.moveTo(Operation::State::Comparing);
     if (state_->broken()) {
       throw Error({Failure::Kind::Disconnected});
@@ -220,7 +220,7 @@ void Engine::run(const Job& job) {
     transport_->setWaitLimits({job.timeout, interruptCall, /*background=*/!job.body.awaited});
     context_.waits = lateness_.own();
     const auto onAgreement = [&] {
-      job.body.run ? phases.begin("work") : phases.end();
+      phases.enter(job.body.run ? "work" : nullptr);
       lateness_.noteAgreement(operation, job.arrival, context_.waits);
       operation.moveTo(Operation::State::Running);
     };
@@ -243,6 +243,7 @@ void Engine::run(const Job& job) {
       }
     }
   }
+  phases.enter(nullptr);
   // A stream's operation has failed with the group, or else now depends on its fence alone.
   job.work ? job.work->end(std::move(failure)) : operation.moveTo(Operation::State::OnStream);
 }

@@ -52,7 +52,7 @@ class Engine {
     HostBody body;
     int threads;  // the caller's
     Lateness::Arrival arrival;
-    Phases::CallersState profiled;
+    Phases::Profiler profiler;
   };
 
   void waitForEarlierCallbacks(const Operation& operation);

@@ -1,46 +1,49 @@
 // The parts of a call in torch's profiler, from whichever thread runs it.
 #pragma once
 
-#include <ATen/ThreadLocalState.h>
-#include <ATen/record_function.h>
+#include <c10/util/ApproximateClock.h>
+#include <c10/util/ThreadLocalDebugInfo.h>
+#include <torch/csrc/autograd/profiler_kineto.h>
 
 namespace adasum {
 
+// Each is reported whole, at its end. An event that is open when the profiler stops would later
+// write to freed memory.
 class Phases {
  public:
-  using CallersState = std::shared_ptr<const at::ThreadLocalState>;
+  using Profiler = std::shared_ptr<c10::ThreadLocalDebugInfo>;
 
   // Null unless this thread is being profiled.
-  static CallersState ofThisThread() {
-    return at::hasCallbacks() ? std::make_shared<const at::ThreadLocalState>() : nullptr;
+  static Profiler ofThisThread() {
+    namespace profiler = torch::profiler::impl;
+    const bool on =
+        at::hasCallbacks() && profiler::profilerType() == profiler::ActiveProfilerType::KINETO;
+    return on ? c10::ThreadLocalDebugInfo::current() : nullptr;
   }
 
-  Phases(const char* call, const CallersState& state) : call_(call), state_(state.get()) {}
-  ~Phases() { end(); }
-  Phases(const Phases&) = delete;
-  Phases& operator=(const Phases&) = delete;
+  Phases(const char* call, const Profiler& profiler) : call_(call), profiler_(profiler) {}
 
-  void begin(const char* phase) {
-    end();
-    if (state_ != nullptr) {
-      // Only for a moment: the call's own work must not run under the caller's modes.
-      const at::ThreadLocalStateGuard guard(*state_);
-      event_ = std::make_unique<at::RecordFunction>(at::RecordScope::USER_SCOPE);
-      event_->before(c10::str("adasum:", call_, ":", phase));
+  // Ends the present phase, and begins `next` unless that is null.
+  void enter(const char* next) {
+    if (!profiler_) {
+      return;
     }
-  }
-
-  void end() {
-    if (event_) {
-      const at::ThreadLocalStateGuard guard(*state_);
-      event_.reset();
+    const int64_t now = c10::getTime() / 1000;
+    if (phase_ != nullptr) {
+      const c10::DebugInfoGuard guard(profiler_);
+      torch::autograd::profiler::reportBackendEventToActiveKinetoProfiler(
+          began_, now, -1, at::RecordScope::USER_SCOPE, c10::str("adasum:", call_, ":", phase_),
+          "adasum");
     }
+    phase_ = next;
+    began_ = now;
   }
 
  private:
   const char* call_;
-  const at::ThreadLocalState* state_;
-  std::unique_ptr<at::RecordFunction> event_;
+  const Profiler& profiler_;
+  const char* phase_ = nullptr;
+  int64_t began_ = 0;  // microseconds
 };
 
 }  // namespace adasum

@@ -54,9 +54,13 @@ Arithmetic beginTensor(HostCall& call, const at::Tensor& tensor, const c10d::Red
               "adasum: ", call.name(), " cannot take the ", nameOf(reduceOp.op_), " of ",
               nameOf(type), " tensors");
   call.requireType(type);
+  if (op == Op::Average && !floating) {
+    const bool isWidest = tensor.element_size() == 8;  // or else the sum might not fit
+    call.stageAs(isWidest ? type : at::kLong, 1);
+    return {{isWidest ? *dtype : DType::I64, Op::Sum}, /*divides=*/true};
+  }
   call.stageAs(widened ? at::kFloat : type, scaled ? factorOf(reduceOp) : 1);
-  const bool divides = op == Op::Average && !floating;
-  return {{*dtype, divides ? Op::Sum : op}, divides};
+  return {{*dtype, op}, /*divides=*/false};
 }
 
 HostCall::Ptr beginReduction(OpType type, const char* name, const c10d::ReduceOp& op,

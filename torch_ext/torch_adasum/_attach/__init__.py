@@ -162,6 +162,12 @@ def settings_of(optimizer: Optimizer) -> object:
     return attachment and (attachment._tuned_for, attachment._compression)
 
 
+def forget_reductions(optimizer: Optimizer) -> None:
+    """They would count in the next stretch on the old ranks, and not on a new one."""
+    for pending in _attached[optimizer]._pending if optimizer in _attached else []:
+        pending.forget()
+
+
 def attach(
     model: Any,
     optimizer: Optimizer | Iterable[Optimizer] | None = None,

@@ -49,6 +49,10 @@ class Pending:
             )
         return reductions
 
+    def forget(self) -> None:
+        self.reductions.clear()
+        self._others_turn = False
+
     def see_step_of_another(self) -> None:
         """Where optimizers take turns, one's reductions must not count in the other's next turn."""
         self._others_turn = all(self.layers.isdisjoint(each.used()) for each in self.reductions)

@@ -5,7 +5,9 @@ step at the lighthouse, and takes it only if all members have. A rank that has s
 is new, says instead that it is *ready*. Once all are, they form the next membership.
 """
 
+import contextlib
 import logging
+import threading
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from functools import partial
@@ -16,6 +18,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torch_adasum._elastic.lighthouse import Lighthouse, Quorum, Report, open_store
+from torch_adasum._elastic.pulse import Pulse
 from torch_adasum._elastic.replica import Replica
 from torch_adasum._group import connection, reconfigure, registry
 
@@ -25,6 +28,7 @@ _log = logging.getLogger("torch_adasum")
 _MEETING_TIMEOUT = timedelta(seconds=3)
 # In a row and among the same processes, which shows that no loss is the cause.
 _MOST_FAILURES = 5
+_SECONDS_OF_SILENCE = 10
 
 
 class _Dropped(RuntimeError):
@@ -75,7 +79,8 @@ class Elastic:
         self._must_regroup = True
         self._failures: list[Exception] = []
 
-        self._lighthouse = Lighthouse(lighthouse, has_ended=lambda: self._backend.closed)
+        self._pulse = Pulse(self._backend)
+        self._lighthouse = Lighthouse(lighthouse, self._pulse)
         try:
             self._regroup()
         except BaseException:
@@ -92,6 +97,7 @@ class Elastic:
         if self._inside:
             raise RuntimeError("adasum: `with elastic:` cannot be nested")
         self._regroup_if_due()  # the caller may have caught an error of its own
+        self._pulse.note_progress()
         self._inside, self._has_voted = True, False
         return self
 
@@ -105,9 +111,9 @@ class Elastic:
                 error = failure
         if error is None or self._has_voted:
             self._step += 1
-        if error is None:
+        if error is None and self._has_voted:
             self._failures.clear()
-        elif not self._drop(error):
+        if error is not None and not self._drop(error):
             if own is None:
                 raise error
             return False
@@ -130,6 +136,8 @@ class Elastic:
         if recovers:
             assert isinstance(error, Exception)
             self._note_failure(error)
+            if self._has_voted:
+                _log.warning("adasum: step %d counts, but its block was cut short", self._step - 1)
         return recovers
 
     def _group_has_failed(self) -> bool:
@@ -140,7 +148,7 @@ class Elastic:
         return False
 
     def _note_failure(self, error: Exception) -> None:
-        _log.info("adasum: step %d failed: %s", self._step, error)
+        _log.info("adasum: leaving the present members: %s", error)
         self._failures.append(error.with_traceback(None))  # which would keep the step's tensors
 
     def _ask(self, votes: bool) -> Quorum:
@@ -148,26 +156,28 @@ class Elastic:
         quorum = self._lighthouse.ask(
             Report(self._fingerprint, self._step, self._lineage, self._whole, votes)
         )
-        leader = max(quorum.reports.values(), key=lambda each: each.progress)
-        if leader.fingerprint != self._fingerprint:
+        job = max(quorum.reports.values(), key=lambda each: (each.lineage != "", each.step))
+        if unlike := [k for k, own in self._fingerprint.items() if job.fingerprint.get(k) != own]:
             self._lighthouse.leave()
             raise ValueError(
-                "adasum: this process cannot join the job at this lighthouse. Its parameters, "
-                "optimizers, state, adasum's settings or adasum's version differ from the job's."
+                "adasum: this process cannot join the job at this lighthouse, from which it "
+                f"differs in {' and in '.join(unlike)}"
             )
-        self._furthest = max(self._furthest, leader.step)
+        self._furthest = max(self._furthest, job.step)
         for process, report in list(quorum.reports.items()):
             if report.fingerprint != self._fingerprint:
                 del quorum.reports[process]
         return quorum
 
     def _vote_in_step(self) -> None:
-        if self._inside and not self._has_voted:
+        if self._inside:
             self._vote()
 
     def _vote(self) -> None:
         self._replica.wait_for_reductions()
         self._backend.throw_if_unusable()
+        if self._has_voted:  # for another optimizer
+            return
         try:
             reports = self._ask(votes=True).reports
         except ConnectionError as error:  # the others may have been answered
@@ -179,16 +189,29 @@ class Elastic:
         self._must_regroup = len(reports) > len(self._members)
 
     def _regroup(self) -> None:
+        if self._members:
+            with contextlib.suppress(dist.DistBackendError):
+                dist.barrier()  # so that the calls of a healthy group end first
+        message = "adasum: waiting for the job's members, or for the lighthouse's --min_replicas"
+        reminder = threading.Timer(_SECONDS_OF_SILENCE, _log.warning, [message])
+        reminder.start()
+        try:
+            self._form_once_all_are_ready(reminder)
+        finally:
+            reminder.cancel()
+
+    def _form_once_all_are_ready(self, reminder: threading.Timer) -> None:
         timeout = _MEETING_TIMEOUT
         while True:
             quorum = self._ask(votes=False)
             if any(each.votes for each in quorum.reports.values()):
                 continue  # they have now seen us, and will be ready after their step
+            reminder.cancel()
             if list(quorum.reports) != self._members:
                 self._failures.clear()
             elif len(self._failures) >= _MOST_FAILURES:
                 raise RuntimeError(
-                    f"adasum: step {self._step} failed {_MOST_FAILURES} times, and no rank was lost"
+                    f"adasum: {_MOST_FAILURES} tries of a step failed, and no rank was lost"
                 ) from self._failures[-1]
             try:
                 return self._form(quorum, timeout)
@@ -220,7 +243,9 @@ class Elastic:
         self._replica.catch_up(source, behind)
         self._step, self._lineage, self._whole = best.step, quorum.name, True
         self._must_regroup = False
-        if rank == 0 and before:
+        if rank == 0 and not best.lineage:
+            _log.warning("adasum: starting a job at step %d, with %d ranks", self._step, size)
+        elif rank == 0:
             lost, new = len(before - {*self._members}), len({*self._members} - before)
             _log.warning(
                 "adasum: going on from step %d with %d ranks: %d lost, %d new",

@@ -18,6 +18,7 @@ from urllib.parse import urlsplit
 
 import torch.distributed as dist
 
+from torch_adasum._elastic.pulse import Pulse
 from torch_adasum._group.helper_thread import on_helper
 
 _VARIABLE = "TORCHFT_LIGHTHOUSE"
@@ -32,7 +33,7 @@ _QUORUM_TIMEOUT = timedelta(days=1)
 class Report:
     """What a process says when it asks for a quorum."""
 
-    fingerprint: str
+    fingerprint: dict[str, str]
     step: int
     lineage: str  # the membership in which it last had the same state as its peers
     whole: bool  # no step has been cut short after its vote
@@ -51,7 +52,7 @@ class Quorum:
 
 
 class Lighthouse:
-    def __init__(self, address: str | None, has_ended: Callable[[], bool]) -> None:
+    def __init__(self, address: str | None, pulse: Pulse) -> None:
         try:
             from torchft.coordination import LighthouseClient  # type: ignore[import-untyped]
         except ImportError as error:
@@ -65,9 +66,9 @@ class Lighthouse:
             self._store = _serve_store(host, port)
             self._client = on_helper(lambda: LighthouseClient(self._url, _CONNECT_TIMEOUT))
         except (OSError, RuntimeError) as error:
-            raise self._unreachable(error) from None
+            raise self._unreachable() from error
         self.process = f"{time.time_ns():020}-{secrets.token_hex(4)}"
-        self._stop, self._has_ended = threading.Event(), has_ended
+        self._stop, self._pulse, self._asking = threading.Event(), pulse, False
         self._heart = threading.Thread(target=self._beat, name="adasum-heartbeat", daemon=True)
         self._heart.start()
         atexit.register(_stop_heart, self._stop, self._heart)
@@ -90,26 +91,35 @@ class Lighthouse:
                 {each.replica_id: each.store_address for each in members},
             )
 
+        self._asking = True
+        try:
+            return self._insist(call, retries=not report.votes)
+        finally:
+            self._pulse.note_progress()
+            self._asking = False
+
+    def _insist(self, call: Callable[[], Quorum], retries: bool) -> Quorum:
         failing_since = None
         while True:
             try:
                 return on_helper(call)
             except (OSError, RuntimeError) as error:
                 failing_since = failing_since or time.monotonic()
-                if report.votes or time.monotonic() - failing_since > _CONNECT_TIMEOUT.seconds:
-                    raise self._unreachable(error) from None
+                if not retries or time.monotonic() - failing_since > _CONNECT_TIMEOUT.seconds:
+                    raise self._unreachable() from error
             time.sleep(_HEARTBEAT_SECONDS)  # it may be restarting
 
     def leave(self) -> None:
         _stop_heart(self._stop, self._heart)
 
     def _beat(self) -> None:
-        while not self._stop.wait(_HEARTBEAT_SECONDS) and not self._has_ended():
-            with contextlib.suppress(OSError, RuntimeError):  # the next quorum will tell
-                self._client.heartbeat(self.process, timedelta(seconds=1))
+        while not self._stop.wait(_HEARTBEAT_SECONDS) and not self._pulse.has_ended():
+            if self._asking or self._pulse.is_moving():
+                with contextlib.suppress(OSError, RuntimeError):  # the next quorum will tell
+                    self._client.heartbeat(self.process, timedelta(seconds=1))
 
-    def _unreachable(self, error: Exception) -> Exception:
-        return ConnectionError(f"adasum: the lighthouse at {self._url} does not answer: {error}")
+    def _unreachable(self) -> Exception:
+        return ConnectionError(f"adasum: the lighthouse at {self._url} does not answer")
 
 
 def _stop_heart(stop: threading.Event, heart: threading.Thread) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,8 @@ from torch_adasum import _attach, _compat
 from torch_adasum._attach.checks import check_model, check_parts_can_change
 from torch_adasum._attach.model import find_parts
 from torch_adasum._elastic import transfer
-from torch_adasum._optimizer import DistributedOptimizer
+from torch_adasum._elastic.optimizer_state import GroupSettings, WholeState
+from torch_adasum._optimizer import DistributedOptimizer, loss_scale
 
 
 class Replica:
@@ -34,7 +36,12 @@ class Replica:
         self._state = dict(state)
 
         self._ours = [each for each in self._optimizers if isinstance(each, DistributedOptimizer)]
-        parts = find_parts(model, required=len(self._ours) < len(self._optimizers))
+        parts = find_parts(model, required=False)
+        if not parts and len(self._ours) < len(self._optimizers):
+            raise ValueError(
+                "adasum: this model is not data-parallel, so the ranks would train apart. Give "
+                "Elastic a model in DistributedDataParallel, or a DistributedOptimizer."
+            )
         check_parts_can_change(parts)
         self._ddps: list[Any] = [part.owner for part in parts]
         if any(each.static_graph for each in self._ddps):
@@ -46,16 +53,23 @@ class Replica:
             raise ValueError("adasum: a group whose members can change has no subgroups")
         self._gpus = {each.device for each in model.parameters() if each.is_cuda}
 
-    def fingerprint(self, settings: object) -> str:
+    def fingerprint(self, settings: object) -> dict[str, str]:
         """Equal for replicas that can train together."""
-        facts = [
-            settings,
-            [(name, p.shape, p.dtype, p.device.type) for name, p in self._model.named_parameters()],
-            [(type(each).__name__, _attach.settings_of(each)) for each in self._optimizers],
-            [each._settings(each._parameters()) for each in self._ours],
-            sorted(map(str, self._state)),
-        ]
-        return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+        parameters = self._model.named_parameters()
+        facts = {
+            "adasum's options or version": settings,
+            "the model's parameters": [(n, p.shape, p.dtype, p.is_cuda) for n, p in parameters],
+            "the optimizers or their arguments": [
+                [(type(each).__name__, _attach.settings_of(each)) for each in self._optimizers],
+                [[len(group["params"]) for group in o.param_groups] for o in self._optimizers],
+                [each._settings(each._parameters()) for each in self._ours],
+            ],
+            "the names in state": sorted(map(str, self._state)),
+        }
+        return {
+            name: hashlib.sha256(repr(value).encode()).hexdigest()[:16]
+            for name, value in facts.items()
+        }
 
     def call_before_steps(self, vote: Callable[[], None]) -> None:
         """When the reduction is over, and the weights can still go back."""
@@ -63,7 +77,7 @@ class Replica:
             if isinstance(each, DistributedOptimizer):
                 each._vote_hooks.append(vote)
             else:
-                each.register_step_pre_hook(_compat.disable_compiler(lambda *_: vote()))
+                each.register_step_pre_hook(_compat.disable_compiler(partial(_before_step, vote)))
 
     def has_local_steps(self) -> bool:
         return any(each._steps.count for each in self._ours)
@@ -80,16 +94,18 @@ class Replica:
             ours._steps.discard()
         for each in self._optimizers:
             each.zero_grad()
+            loss_scale.discard(each)
         for scaler in self._state.values():
             if isinstance(scaler, torch.amp.GradScaler):
                 _compat.restart_scaler(scaler)
 
     def catch_up(self, source: int, behind: list[int]) -> None:
         """All ranks call it. If the group fails meanwhile, nothing has changed."""
+        optimizers = [WholeState(each) for each in self._optimizers]
         # A dropped step may have moved the small things on some ranks only.
-        kept = [([self._state[name] for name in sorted(self._state, key=str)], True)]
-        if behind:
-            kept.append(([self._model, *self._optimizers], dist.get_rank() in behind))
+        small = [self._state[name] for name in sorted(self._state, key=str)]
+        kept = [([self._model, *optimizers], dist.get_rank() in behind)] if behind else []
+        kept.append(([*map(GroupSettings, self._optimizers), *small], True))
         loads: list[tuple[Any, Any]] = []
         for owners, wanted in kept:
             states = [each.state_dict() for each in owners] if dist.get_rank() == source else None
@@ -97,5 +113,25 @@ class Replica:
                 loads += zip(owners, received, strict=True)
         for ddp in self._ddps:
             _compat.restart_ddp(ddp)
+        for each in self._optimizers:
+            _attach.forget_reductions(each)
         for owner, state in loads:
             owner.load_state_dict(state)
+
+
+def _before_step(
+    vote: Callable[[], None], _: Optimizer, arguments: tuple[Any, ...], keywords: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    """A closure holds the backward pass, so the vote follows that."""
+
+    def voting(closure: Callable[[], Any]) -> Any:
+        loss = closure()
+        vote()
+        return loss
+
+    if len(arguments) > 1 and callable(arguments[1]):
+        return (arguments[0], partial(voting, arguments[1]), *arguments[2:]), keywords
+    if keywords.get("closure") is not None:
+        return arguments, keywords | {"closure": partial(voting, keywords["closure"])}
+    vote()
+    return None

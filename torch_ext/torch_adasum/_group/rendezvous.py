@@ -45,7 +45,9 @@ def _answer_tickets(store: dist.Store, generation: str, size: int, timeout: time
     while absent := [peer for peer in absent if not store.check([f"{generation}/{_OWN}/{peer}"])]:
         waited = time.monotonic() - begin
         if waited > timeout.total_seconds():
-            raise dist.DistBackendError(f"adasum: ranks {absent} did not join within {timeout}")
+            raise dist.DistBackendError(
+                f"adasum: the new group's ranks {absent} did not join within {timeout}"
+            )
         for peer in absent:
             store.set(f"answer/{peer}/{store.add(f'ticket/{peer}', 0)}", generation)
         time.sleep(min(0.001 + waited / 20, 0.2))

@@ -315,7 +315,9 @@ class DistributedOptimizer(Optimizer, Joinable):
 
     def _conclude(self, census: Census) -> None:
         source = min(census.contributors, default=0)
-        buffer_copies.copy_from(source, self._buffers, self._channel)
+        buffer_copies.copy_from(source, self._buffers, self._channel, self._vote)
+
+    def _vote(self) -> None:
         for vote in self._vote_hooks:
             vote()
 

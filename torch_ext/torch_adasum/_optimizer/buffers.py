@@ -1,6 +1,6 @@
 """Keeps a model's buffers equal across ranks, as DDP does: by copying one rank's."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 import torch.distributed as dist
@@ -33,7 +33,11 @@ def tensors_of(buffers: Buffers) -> Tensors:
     return list(buffers.buffers()) if isinstance(buffers, nn.Module) else buffers
 
 
-def copy_from(source: int, buffers: Buffers, channel: Channel) -> None:
+def copy_from(
+    source: int, buffers: Buffers, channel: Channel, confirm: Callable[[], None] = lambda: None
+) -> None:
+    """If `confirm` raises, nothing has changed. On a GPU only that can tell of a failure."""
+    received: list[tuple[torch.Tensor, torch.Tensor]] = []
     by_device: dict[torch.device, Tensors] = {}
     for each in tensors_of(buffers):
         by_device.setdefault(each.device, []).append(each)
@@ -48,9 +52,11 @@ def copy_from(source: int, buffers: Buffers, channel: Channel) -> None:
             flat = tensors[0].new_zeros(sum(sizes), dtype=torch.uint8)
         # Unlike a broadcast, this raises if a buffer has grown on some ranks only.
         reduce_now(channel.backend, flat, dist.ReduceOp.MAX)
-        for each, piece in zip(tensors, flat.split(sizes), strict=True):
-            if not is_source and each.numel():
-                _overwrite(each, piece.view(each.dtype).view(each.shape))
+        received += zip(tensors, flat.split(sizes), strict=True)
+    confirm()
+    for each, piece in received:
+        if not is_source and each.numel():
+            _overwrite(each, piece.view(each.dtype).view(each.shape))
 
 
 @torch.inference_mode()  # evaluation may have replaced a buffer with one that only this can write

@@ -51,10 +51,12 @@ def rows_of(
         wrong = torch.tensor(case.count_wrong(group))
         dist.all_reduce(wrong)
         stock = name == "stock"
-        scratch = torch.tensor(0 if stock else registry.backend_of(group).scratch_bytes())
+        scratch = torch.tensor(
+            0 if stock or collective != "adasum" else registry.backend_of(group).scratch_bytes()
+        )
         dist.all_reduce(scratch, dist.ReduceOp.MAX)
         nbytes = case.count * arguments.dtype.itemsize
-        bandwidth = nbytes / seconds[name] / 1e9
+        bandwidth = 0 if collective == "barrier" else nbytes / seconds[name] / 1e9
         if collective == "adasum":
             label = f"{dist.get_backend(group)}-sum" if stock else name
         else:
@@ -110,7 +112,7 @@ def main() -> None:
         chosen = groups if collective == "adasum" else dict(list(groups.items())[:2])
         if leader:
             print(f"# {collective}\n{HEADER}", flush=True)
-        for size in arguments.sizes:
+        for size in arguments.sizes[: 1 if collective == "barrier" else None]:
             for row in rows_of(arguments, collective, size, chosen, device):
                 rows.append(row)
                 if leader:

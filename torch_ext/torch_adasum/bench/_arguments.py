@@ -61,9 +61,16 @@ def parse(words: list[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument
     add("-b", "--minbytes", type=size_in_bytes, help="default: 4K, or a model's true size")
     add("-e", "--maxbytes", type=size_in_bytes, help="default: 64M, or -b if that is given")
-    add("-f", "--stepfactor", type=_at_least(2), default=4)
-    add("-n", "--iters", type=_at_least(1), default=20)
-    add("-w", "--warmup-iters", "--warmup_iters", type=_at_least(0), default=3)
+    add("-f", "--stepfactor", type=_at_least(2), default=4, help="between sizes")
+    add("-n", "--iters", type=_at_least(1), default=20, help="timed rounds")
+    add(
+        "-w",
+        "--warmup-iters",
+        "--warmup_iters",
+        type=_at_least(0),
+        default=3,
+        help="untimed rounds",
+    )
     add("-d", "--datatype", type=_word, choices=DTYPES, default="float32")
     add(
         "-c",
@@ -77,7 +84,7 @@ def parse(words: list[str] | None = None) -> argparse.Namespace:
     add("--layers", type=_layers, default="1", help="a number of equal layers, resnet50 or bert")
     add("--separate", action="store_true", help="allocate each layer apart, not in one bucket")
     add("--algorithm", type=_word, nargs="+", default=[None], help="one or more to compare")
-    add("--transport", type=_word)
+    add("--transport", type=_word, help="auto, gloo, nccl or mpi")
     add("--device", type=_word, choices=["cpu", "cuda"], default="cpu")
     add("--json", type=Path, help="also write the rows to this file")
     arguments = parser.parse_args(words)
