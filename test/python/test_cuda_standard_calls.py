@@ -161,6 +161,7 @@ def test_a_job_can_adopt_one_half(workers, backend, ours):
 
 
 def test_the_check_covers_the_gpus(tmp_path):
-    said = python(tmp_path, "-m", "torch_adasum", "--check").stdout
+    environment = os.environ | {"SIMULATED_GPU_COUNT": "2"}
+    said = python(tmp_path, "-m", "torch_adasum", "--check", env=environment).stdout
     assert "CUDA tensors: NCCL" in said
     assert "The sum on nccl" in said

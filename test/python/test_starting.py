@@ -72,7 +72,7 @@ def test_the_check_under_sruns_variables_names_what_is_wrong(rank, fault, tmp_pa
         status = _diagnosis.check(timedelta(seconds=1 if fault == "absent" else 50))
     dist.distributed_c10d._world.group_count = 0  # torch counts a world that it failed to make
     expected = {
-        "none": (0, "launcher:            srun, 2 ranks"),
+        "none": (0, "2, from srun's variables"),
         "result": (1, "FAILED: Adasum on cpu got"),
         "absent": (1, "1/2 clients joined"),
         "no sharing": (0, "cannot share memory: rank 1: /proc/"),

@@ -5,7 +5,7 @@ import platform
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from functools import partial
 from importlib.metadata import version
@@ -22,6 +22,8 @@ from torch_adasum.bench import _adasum, _case
 from torch_adasum.bench._timing import median_seconds
 
 _MEBIBYTES = 4
+
+Say = Callable[[str], object]
 
 
 class Place(NamedTuple):
@@ -53,10 +55,10 @@ def check(timeout: timedelta) -> int:
     """Returns the exit status."""
     if (launch := _launch.find()) is None:
         return _check_this_host()
-    say = partial(print, flush=True) if launch.rank == 0 else lambda _: None
+    say: Say = partial(print, flush=True) if launch.rank == 0 else lambda _: None
     say("\n".join(describe_build()))
     say(f"Python and system:   {platform.python_version()}, {platform.platform()}")
-    say(f"launcher:            {launch.launcher}, {launch.size} ranks")
+    say(f"ranks:               {launch.size}, from {launch.launcher}'s variables")
     try:
         problems = _check_job(launch, timeout, say)
     except (OSError, RuntimeError, ValueError, subprocess.CalledProcessError) as error:
@@ -94,7 +96,7 @@ def _check_this_host() -> int:
     return int(any([each.wait() for each in ranks]))  # noqa: C419
 
 
-def _check_job(launch: _launch.Launch, timeout: timedelta, say: Any) -> list[str]:
+def _check_job(launch: _launch.Launch, timeout: timedelta, say: Say) -> list[str]:
     gpu = launch.use_gpu() if torch.cuda.is_available() else None
     launch.init_process_group("adasum", timeout)
     backend = registry.backend_of(None)
@@ -180,9 +182,9 @@ def _problems_of_gpus(places: list[Place], through_nccl: bool) -> Iterator[str]:
             )
 
 
-def _time_and_check(device: torch.device, stock: str, timeout: timedelta, say: Any) -> list[str]:
+def _time_and_check(device: torch.device, stock: str, timeout: timedelta, say: Say) -> list[str]:
     ours: Any = dist.group.WORLD
-    theirs = dist.new_group(backend=stock, timeout=timeout)
+    theirs: Any = dist.new_group(backend=stock, timeout=timeout)
     case = _adasum.case(_MEBIBYTES << 18, _case.allocator(torch.float32, device, None))
     calls = {"ours": partial(case.call, ours), "stock": partial(case.call, theirs)}
     seconds = median_seconds(calls, rounds=9, warmup=2, prepare=case.restore)

@@ -135,10 +135,11 @@ cudaError_t cudaSetDevice(int device) {
   return cudaSuccess;
 }
 
-cudaError_t cudaGetDeviceProperties(cudaDeviceProp* prop, int /*device*/) {
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* prop, int device) {
   initialize();
   *prop = {};
   std::strcpy(prop->name, "Simulated GPU");
+  prop->uuid.bytes[0] = static_cast<char>(device);
   prop->major = 9;
   prop->totalGlobalMem = kDeviceBytes;
   prop->multiProcessorCount = 132;

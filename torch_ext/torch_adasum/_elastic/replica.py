@@ -104,7 +104,9 @@ class Replica:
         optimizers = [WholeState(each) for each in self._optimizers]
         # A dropped step may have moved the small things on some ranks only.
         small = [self._state[name] for name in sorted(self._state, key=str)]
-        kept = [([self._model, *optimizers], dist.get_rank() in behind)] if behind else []
+        kept: list[tuple[list[Any], bool]] = []
+        if behind:
+            kept.append(([self._model, *optimizers], dist.get_rank() in behind))
         kept.append(([*map(GroupSettings, self._optimizers), *small], True))
         loads: list[tuple[Any, Any]] = []
         for owners, wanted in kept:
