@@ -167,8 +167,8 @@ test-arm: packages $(VENV)/.torch
 test-versions: packages
 	PYTHON=$(PYTHON) test/versions.sh
 
-test-install:
-	PYTHON=$(PYTHON) TORCH='$(TORCH)' test/install.sh
+test-install: packages
+	PYTHON=$(PYTHON) TORCH='$(TORCH)' test/install.sh $(WAYS)
 
 packages:
 	@tools/need-packages g++ catch2 ccache iproute2 libopenmpi-dev openmpi-bin
