@@ -1,11 +1,12 @@
 #include "transport/shared_memory/letters.h"
 
 #include <algorithm>
+#include <bit>
 
 namespace adasum {
 namespace {
 
-constexpr int64_t kCopiedAtOnce = 256 << 10;
+constexpr int64_t kCopiedAtOnce = 1 << 20;
 constexpr std::chrono::milliseconds kAliveFor{1};
 
 std::exception_ptr lossOf(int peer) {
@@ -72,7 +73,7 @@ bool Letters::advance() {
   for (int peer = 0; peer < segment_.localSize(); ++peer) {
     if (peer != segment_.localRank()) {
       moved |= takePacket(peer);
-      moved |= copyFromHeap(peer);
+      moved |= copyFromPeer(peer);
       moved |= post(peer);
       moved |= stream(peer);
       const Peer& its = peers_[peer];
@@ -144,8 +145,9 @@ void Letters::match(LetterPtr letter, int peer, const Packet& offer) {
     end(std::move(letter), std::make_exception_ptr(Error({.kind = Failure::Kind::Disagreement,
                                                           .detail = "the bytes in a message",
                                                           .values = sizes})));
-  } else if (offer.where == Packet::Where::Heap) {
-    letter->heapOffset = offer.address;
+  } else if (offer.where == Packet::Where::Heap || offer.where == Packet::Where::Process) {
+    letter->where = offer.where;
+    letter->address = offer.address;
     peers_[peer].toCopy.push_back(std::move(letter));
   } else if (offer.bytes < offer.length) {
     peers_[peer].toPost.push_back(std::move(letter));
@@ -164,24 +166,29 @@ void Letters::unload(Letter& letter, const Packet& packet) {
   }
 }
 
-bool Letters::copyFromHeap(int peer) {
+bool Letters::copyFromPeer(int peer) {
   Peer& its = peers_[peer];
   if (its.toCopy.empty()) {
     return false;
   }
   Letter& letter = *its.toCopy.front();
-  if (const std::byte* from = memory_.inHeap(peer, letter.heapOffset, letter.length)) {
-    const int64_t bytes = std::min(letter.length - letter.moved, kCopiedAtOnce);
-    copy_(letter.message.data + letter.moved, from + letter.moved, bytes);
-    letter.moved += bytes;
-    if (letter.moved < letter.length) {
-      return true;
-    }
+  const int64_t bytes = std::min(letter.length - letter.moved, kCopiedAtOnce);
+  std::byte* const to = letter.message.data + letter.moved;
+  bool copied = false;
+  if (letter.where == Packet::Where::Process) {
+    copied = memory_.copyFromProcess(peer, to, letter.address + letter.moved, bytes);
+  } else if (const std::byte* from = memory_.inHeap(peer, letter.address, letter.length)) {
+    copy_(to, from + letter.moved, bytes);
+    copied = true;
+  }
+  letter.moved = copied ? letter.moved + bytes : 0;
+  if (copied && letter.moved < letter.length) {
+    return true;
   }
   if (segment_.leftMeanwhile(peer)) {
     end(takeFirst(its.toCopy), lossOf(peer));
   } else {
-    its.toPost.push_back(takeFirst(its.toCopy));  // with nothing, if its heap is out of reach
+    its.toPost.push_back(takeFirst(its.toCopy));  // with nothing, if its memory is out of reach
   }
   return true;
 }
@@ -228,6 +235,9 @@ bool Letters::post(int peer) {
     if (const auto offset = heap_.offsetOf(letter->message.data, letter->length)) {
       packet.where = Packet::Where::Heap;
       packet.address = *offset;
+    } else if (kernelCopyPays(letter->length)) {
+      packet.where = Packet::Where::Process;
+      packet.address = std::bit_cast<int64_t>(letter->message.data);
     }
   } else if (letter->length > 0) {
     load(*letter, packet, pipes_.slotCount() / 2);  // the rest are for messages that are awaited

@@ -2,7 +2,7 @@
 // *offers* each message. A short one comes whole with its offer, in a slot, and is then sent. For
 // any other the receiver *replies* once it has a matching receive, and says how much it has:
 //
-//     from the shared heap    offer ──►  (the receiver copies it)  ◄── reply: all
+//     lent from its memory    offer ──►  (the receiver copies it)  ◄── reply: all
 //     any other               offer ──►  ◄── reply: nothing        part ──►  part ──► ...
 //
 // So a message that nobody receives takes no more than a slot, and holds up no other.
@@ -31,7 +31,8 @@ struct Letter {
   uint64_t id = 0;  // in the order of posting; once matched, a receive has its send's
   int64_t length = message.bytes;
   int64_t moved = 0;
-  int64_t heapOffset = 0;
+  Packet::Where where = Packet::Where::Heap;  // of a receive that copies by itself
+  int64_t address = 0;
   std::exception_ptr error = {};
 };
 
@@ -66,7 +67,7 @@ class Letters {
   struct Peer {
     Queue toPost;    // sends to offer, and receives to reply for
     Queue toStream;  // sends that have their reply
-    Queue toCopy;    // receives from its heap
+    Queue toCopy;    // receives from its own memory
     std::map<uint64_t, LetterPtr> offered;
     std::map<uint64_t, LetterPtr> arriving;
     int64_t unmatched = 0;  // receives that name it
@@ -79,7 +80,7 @@ class Letters {
   void takeOffer(int peer, const Packet& packet);
   void match(LetterPtr letter, int peer, const Packet& offer);
   void unload(Letter& letter, const Packet& packet);
-  bool copyFromHeap(int peer);
+  bool copyFromPeer(int peer);
   bool isGone(int peer);
   bool post(int peer);
   bool stream(int peer);

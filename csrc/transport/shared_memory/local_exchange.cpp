@@ -10,11 +10,6 @@ namespace {
 
 // A loan costs the sender a wait.
 constexpr int64_t kFewestLentBytes = 16 << 10;
-// The kernel's copy saves the sender one, but costs the receiver more, since it pins each page. If
-// both ranks send and receive, that pays only while the bytes are in cache.
-constexpr int64_t kFewestKernelBytes = 32 << 10;
-constexpr int64_t kMostKernelBytesBothWays = 1 << 20;
-constexpr int64_t kMostKernelBytes = 1 << 30;
 constexpr int64_t kFewestPartBytes = 16 << 10;
 // Of a loan, between looks at the other messages.
 constexpr int64_t kStrideBytes = 256 << 10;
@@ -63,7 +58,7 @@ void LocalExchange::send(const Message& message, int localPeer) {
     ++sends_[firstSharer_].readers;
     send.readers = 0;
   } else if (mode_ == Mode::Busy && peer.readsProcess && message.bytes >= kFewestKernelBytes &&
-             message.bytes <= (receiving() ? kMostKernelBytesBothWays : kMostKernelBytes)) {
+             message.bytes <= kMostKernelBytes && (!receiving() || kernelCopyPays(message.bytes))) {
     send.where = Where::Process;
   }
   if (send.readers > 0) {

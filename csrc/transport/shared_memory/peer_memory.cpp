@@ -10,6 +10,15 @@
 
 namespace adasum {
 
+bool kernelCopyPays(int64_t bytes) {
+#ifdef __x86_64__
+  const bool atAnySize = __builtin_cpu_is("amd");
+#else
+  const bool atAnySize = false;
+#endif
+  return bytes >= kFewestKernelBytes && bytes <= (atAnySize ? kMostKernelBytes : 1 << 20);
+}
+
 PeerMemory::PeerMemory(const SharedSegment& segment)
     : segment_(segment), heaps_(segment.localSize()) {}
 
