@@ -9,7 +9,7 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
 git clone --quiet "$checkout" source
-url="torch-adasum @ git+file://$work/source@$(git -C source rev-parse HEAD)"
+url="git+file://$work/source@$(git -C source rev-parse HEAD)"
 cp "$checkout/test/install_job.py" job.py
 # So that ccache takes one temporary folder's files for another's.
 mkdir tmp
@@ -77,7 +77,7 @@ with_uv_project() {
 name = "job"
 version = "0"
 requires-python = "==$(python -c 'import sys; print("%d.%d" % sys.version_info[:2])').*"
-dependencies = ["$torch", "$url"]
+dependencies = ["$torch", "torch-adasum @ $url"]
 
 [tool.uv]
 environments = ["sys_platform == 'linux' and platform_machine == '$(uname -m)'"]

@@ -98,7 +98,9 @@ def test_the_sample_runs(workers, tmp_path, name):
     if "reconfigure" in code and torch.__version__ < "2.14":
         pytest.skip("needs torch 2.14")
     with running_lighthouse(2) if "Elastic" in code else contextlib.nullcontext("") as address:
-        workers.run(2, run_with_lighthouse, {"code": code, "folder": tmp_path, "lighthouse": address})
+        workers.run(
+            2, run_with_lighthouse, {"code": code, "folder": tmp_path, "lighthouse": address}
+        )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

@@ -128,7 +128,7 @@ def test_the_cpus_half_of_a_group_can_be_ours(rank):
         ({"url": "FOLDER", "dir_info": {"editable": True}}, ["--editable", "FOLDER"]),
         (
             {"url": "file:///r", "vcs_info": {"vcs": "git", "commit_id": "abc"}},
-            ["torch-adasum @ git+file:///r@abc"],
+            ["git+file:///r@abc"],
         ),
     ],
 )

@@ -41,7 +41,7 @@ def _source(origin: str) -> list[str]:
     facts = json.loads(origin or '{"url": ""}')
     url = facts["url"]
     if vcs := facts.get("vcs_info"):
-        return [f"torch-adasum @ {vcs['vcs']}+{url}@{vcs['commit_id']}"]
+        return [f"{vcs['vcs']}+{url}@{vcs['commit_id']}"]
     parts = urlsplit(url)
     if not url or parts.path.endswith(".whl"):
         return []
