@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from torch_adasum import _launch
 from torch_adasum._group import mpi, nccl, registry
+from torch_adasum._group.store_server import serve_store
 from torch_adasum._native import BUILD, C, why_no_cuda
 from torch_adasum._options import misspelt_variables
 from torch_adasum.bench import _adasum, _case
@@ -74,20 +75,12 @@ def check(timeout: timedelta) -> int:
 def _check_this_host() -> int:
     """With a rank for each GPU, or else two."""
     size = torch.cuda.device_count() or 2
-    listener = socket.create_server(("127.0.0.1", 0))
-    port = listener.getsockname()[1]
-    store = dist.TCPStore(
-        "127.0.0.1",
-        port,
-        is_master=True,
-        wait_for_workers=False,
-        master_listen_fd=listener.detach(),
-    )
+    store = serve_store("127.0.0.1")
     shared = {
         "OMP_NUM_THREADS": "1",
         **os.environ,
         "MASTER_ADDR": store.host,
-        "MASTER_PORT": str(port),
+        "MASTER_PORT": str(store.port),
         "TORCHELASTIC_USE_AGENT_STORE": "True",
         "WORLD_SIZE": str(size),
     }

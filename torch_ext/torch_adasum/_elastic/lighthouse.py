@@ -20,6 +20,7 @@ import torch.distributed as dist
 
 from torch_adasum._elastic.pulse import Pulse
 from torch_adasum._group.helper_thread import on_helper
+from torch_adasum._group.store_server import serve_store
 
 _VARIABLE = "TORCHFT_LIGHTHOUSE"
 _PORT = 29510
@@ -63,7 +64,7 @@ class Lighthouse:
         host, port = _host_and_port(address)
         self._url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
         try:
-            self._store = _serve_store(host, port)
+            self._store = serve_store(_own_address(host, port))  # any process may become rank 0
             self._client = on_helper(lambda: LighthouseClient(self._url, _CONNECT_TIMEOUT))
         except (OSError, RuntimeError) as error:
             raise self._unreachable() from error
@@ -152,14 +153,9 @@ def _host_and_port(address: str | None) -> tuple[str, int]:
     )
 
 
-def _serve_store(lighthouse: str, port: int) -> dist.TCPStore:
-    """Any process may become rank 0. It listens only where it reaches the lighthouse from."""
+def _own_address(lighthouse: str, port: int) -> str:
+    """The one from which it reaches the lighthouse."""
     family, *_, address = socket.getaddrinfo(lighthouse, port, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, socket.SOCK_DGRAM) as route:
         route.connect(address)  # which sends nothing
-        host = route.getsockname()[0]
-    listener = socket.create_server((host, 0), family=family)
-    own_port = listener.getsockname()[1]
-    return dist.TCPStore(
-        host, own_port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
+        return str(route.getsockname()[0])

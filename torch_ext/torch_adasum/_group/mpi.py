@@ -12,6 +12,7 @@ from typing import Any
 import torch.distributed as dist
 
 from torch_adasum import _rebuild
+from torch_adasum._group.store_server import serve_store
 from torch_adasum._native import C
 
 _MODULE = "torch_adasum._mpi"
@@ -86,18 +87,8 @@ def rendezvous(
     hosts = mpi.all_gather(socket.gethostname())
     host = "127.0.0.1" if len(set(hosts)) == 1 else os.environ.get("MASTER_ADDR") or hosts[0]
     if own == 0:
-        listener = socket.create_server((host if len(set(hosts)) == 1 else "", 0), backlog=size)
-        port = listener.getsockname()[1]
-        store = dist.TCPStore(
-            host,
-            port,
-            size,
-            True,
-            timeout,
-            wait_for_workers=False,
-            master_listen_fd=listener.detach(),
-        )
-        mpi.all_gather(str(port))
+        store = serve_store(host, everywhere=len(set(hosts)) > 1, timeout=timeout)
+        mpi.all_gather(str(store.port))
     else:
         store = dist.TCPStore(host, int(mpi.all_gather("")[0]), size, False, timeout)
     yield store, own, size
