@@ -5,6 +5,7 @@ import os
 import random
 import re
 import signal
+import subprocess
 import threading
 import time
 from pathlib import Path
@@ -46,6 +47,14 @@ CALLS = {
 }
 
 
+def store_is_held():
+    """By a rank that was stopped while it had the file's lock. Then nobody can be named."""
+    inner = store()
+    while isinstance(inner, dist.PrefixStore):
+        inner = inner.underlying_store
+    return subprocess.run(["flock", "--timeout", "1", inner.path, "true"]).returncode != 0
+
+
 def call_until_a_loss(rank, name, length, victim, how, delay, device="cpu"):
     """Returns the seconds from the loss to its error, and those that closing took."""
     backend = dist.group.WORLD._get_backend(torch.device("cpu"))
@@ -65,7 +74,8 @@ def call_until_a_loss(rank, name, length, victim, how, delay, device="cpu"):
             _, result, factor = CALLS[name](x.fill_(step), y, rank)
             assert result[..., ::97].eq(factor * step).all(), "a wrong success"
     noticed = time.monotonic()
-    assert re.findall(r"Missing: (.*?) \(", str(error.value)) == [f"rank {victim}"], error.value
+    named = re.findall(r"Missing: (.*?) \(", str(error.value))
+    assert named == [f"rank {victim}"] or (not named and store_is_held()), error.value
     dist.group.WORLD.abort() if rank % 2 else None
     dist.destroy_process_group()
     return noticed - lost_at, time.monotonic() - noticed
