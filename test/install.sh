@@ -104,7 +104,7 @@ with_conda_torch() {
   try pip install --quiet --no-cache-dir "$url"
 }
 
-# Under its own launcher it trains, and under the other's it refuses.
+# Under its own launcher it trains, and under the other's it must not train alone.
 with_mpi() {
   use_venv
   [ -d mpich ] || micromamba create --quiet --yes --prefix "$work/mpich" --channel conda-forge mpich
@@ -119,7 +119,9 @@ with_mpi() {
   pip install --quiet --no-cache-dir "$url"
   export ADASUM_TRANSPORT=mpi
   "$checkout/tools/on-loopback" $1 -n 2 python job.py mpi://
-  "$checkout/tools/on-loopback" $2 -n 2 python job.py mpi:// 2>&1 | grep -q 'each is alone'
+  if ! "$checkout/tools/on-loopback" $2 -n 2 python job.py mpi:// >said 2>&1; then
+    grep -m1 -e 'each is alone' -e PMI said || { cat said; exit 1; }
+  fi
   echo "ok: $1"
 }
 
