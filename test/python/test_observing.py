@@ -15,7 +15,7 @@ from attached import Model, attached_ddp, batch
 from launch import python
 from test_failures import captured_stderr
 from test_losses import CALLS
-from test_waiting import barrier_within, late, release, store
+from test_waiting import barrier_within, exchange, late, release, store
 from torch_adasum import ADASUM, DistributedOptimizer, grouped_all_reduce
 from torch_adasum._native import C
 
@@ -106,9 +106,11 @@ def test_a_call_may_outlive_the_profiler(rank):
         late(rank, f"stopped {round}")
         with torch.profiler.profile() if rank == 0 else contextlib.nullcontext():
             work = dist.all_reduce(total := torch.ones(4), async_op=True)
+            message = exchange(torch.ones(1), rank)
             time.sleep(0.05)
         release(f"stopped {round}")
         work.wait()
+        message.wait()
         assert total.tolist() == [2] * 4
 
 

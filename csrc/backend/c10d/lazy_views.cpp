@@ -50,7 +50,7 @@ class Bypass final : public c10::OperatorKernel {
     for (const c10::IValue& each : arguments) {
       forEachTensor(each, [&](const at::Tensor& tensor) { device = tensor.device().type(); });
     }
-    if (!device || !group->hasBackendForDeviceType(*device) ||
+    if (!device || std::ranges::count(group->getDeviceTypes(), c10::Device(*device)) == 0 ||
         group->getBackend(*device)->getBackendName() != "adasum") {
       return false;
     }

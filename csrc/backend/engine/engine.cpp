@@ -103,6 +103,7 @@ void Engine::start(Visit& visit, const c10::intrusive_ptr<Work>& work, Task& tas
     run(job);
     progress_.release();
   } else {
+    work->endProfilerEvent();
     progress_.post([this, job = std::move(job)] { run(job); });
   }
 }
@@ -178,6 +179,7 @@ void Engine::start(Visit& visit, const c10::intrusive_ptr<Work>& work, Task& tas
   }
   state_->open(work->operation(), Operation::State::InLibrary);
   visit.passTurn();
+  work->beginWaitPhase();
   body.follow(work);
 }
 

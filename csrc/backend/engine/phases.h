@@ -21,7 +21,7 @@ class Phases {
     return on ? c10::ThreadLocalDebugInfo::current() : nullptr;
   }
 
-  Phases(const char* call, const Profiler& profiler) : call_(call), profiler_(profiler) {}
+  Phases(const char* call, Profiler profiler) : call_(call), profiler_(std::move(profiler)) {}
 
   // Ends the present phase, and begins `next` unless that is null.
   void enter(const char* next) {
@@ -41,7 +41,7 @@ class Phases {
 
  private:
   const char* call_;
-  const Profiler& profiler_;
+  Profiler profiler_;
   const char* phase_ = nullptr;
   int64_t began_ = 0;  // microseconds
 };

@@ -23,8 +23,16 @@ void Work::endProfilerEvent() {
   }
 }
 
+void Work::beginWaitPhase() {
+  endProfilerEvent();
+  phases_.emplace(operation_->call().name, Phases::ofThisThread()).enter("wait");
+}
+
 void Work::end(std::optional<Failure> failure) {
   endProfilerEvent();
+  if (phases_) {
+    phases_->enter(nullptr);
+  }
   failure ? operation_->fail(std::move(*failure)) : operation_->moveTo(Operation::State::Succeeded);
   group_->forget(*operation_);
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backend/engine/group_state.h"
+#include "backend/engine/phases.h"
 
 namespace adasum {
 
@@ -32,13 +33,17 @@ class Work final : public c10d::Work {
   using Helper = std::function<void(const Operation&, Clock::time_point deadline)>;
   void setHelper(Helper helper) { helper_ = std::move(helper); }
 
+  // Before the call leaves its caller's thread. See Phases for why its event must not stay open.
+  void endProfilerEvent();
+  // In place of that, for a call whose rest is only waiting.
+  void beginWaitPhase();
+
   // The engine calls one of these. The outputs are final, or the call has failed:
   void end(std::optional<Failure> failure = {});
   // The outputs will be final at the end of NCCL's `work`, or else of the current stream:
   void publishOnStream(const std::shared_ptr<Nccl>& nccl, const WorkPtr& work);
 
  private:
-  void endProfilerEvent();
   void blockThread();
   void blockThreadWhileQueued();
   bool blockThreadUntil(Clock::time_point deadline);
@@ -61,6 +66,7 @@ class Work final : public c10d::Work {
   std::chrono::milliseconds queueTimeout_ = kCentury;
   std::function<void(bool)> waitListener_;
   Helper helper_;
+  std::optional<Phases> phases_;
   std::atomic<bool> endSeen_ = false;
   FuturePtr future_;  // under c10d's mutex_. On the host, it is made only when asked for.
 };
