@@ -85,7 +85,7 @@ def _entry(call: Record, number: int, group_number: int) -> Record:
         "p2p_seq_id": 0,
         "op_id": call["sequence"],
         "is_p2p": False,
-        "profiling_name": f"{'nccl' if call['on_stream'] else 'gloo'}:{name}",
+        "profiling_name": f"nccl:{name}",  # older analysers know no other prefix
         "adasum_call": call["call"],
         "input_sizes": [[inputs]],
         "output_sizes": [[outputs]],

@@ -34,7 +34,6 @@ class FlightRecorder {
     const char* call;
     uint64_t sequence;
     Tensors tensors;
-    bool onStream;
     Clock::time_point started;
     std::chrono::milliseconds timeout;
     Outcome outcome = Outcome::Unfinished;

@@ -68,7 +68,7 @@ void Operation::begin(uint64_t sequence, State state) {
 
 void Operation::record(std::shared_ptr<const GroupLabel> group, std::chrono::milliseconds timeout) {
   recorded_ = FlightRecorder::ofProcess().add(
-      {std::move(group), call_.name, sequence_, tensors_, usesStream_, started_, timeout});
+      {std::move(group), call_.name, sequence_, tensors_, started_, timeout});
 }
 
 void Operation::moveTo(State state) {

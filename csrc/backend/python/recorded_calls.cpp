@@ -22,7 +22,7 @@ pybind11::tuple recordedCalls() {
     calls.append(pybind11::dict(
         "group"_a = groups[group], "call"_a = entry.call, "sequence"_a = entry.sequence,
         "inputs"_a = entry.tensors.inputElements, "outputs"_a = entry.tensors.outputElements,
-        "dtype"_a = c10::toString(entry.tensors.dtype), "on_stream"_a = entry.onStream,
+        "dtype"_a = c10::toString(entry.tensors.dtype),
         "started_ns"_a = (clockStart + entry.started.time_since_epoch()).count(),
         "timeout_ms"_a = entry.timeout.count(), "ended"_a = entry.outcome != Outcome::Unfinished,
         "succeeded"_a = entry.outcome == Outcome::Succeeded));
