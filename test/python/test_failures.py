@@ -128,10 +128,16 @@ def test_a_users_own_signal_handler_runs_after_the_call(rank):
 
 
 @pytest.mark.ranks(2)
-def test_a_receive_from_anyone_does_not_hold_up_destroy():
+def test_a_receive_from_anyone_does_not_hold_up_destroy(rank):
+    kept = store()
+    if rank == 1:  # it stays, or the receive would fail for want of peers
+        dist.barrier()
+        kept.wait(["destroyed"])
+        return
     work = dist.irecv(torch.ones(1))
     dist.barrier()
     dist.destroy_process_group()
+    kept.set("destroyed", "")
     with pytest.raises(dist.DistBackendError, match="destroyed"):
         work.wait()
 

@@ -82,5 +82,5 @@ def test_errors_say_what_to_do():
             dist.new_group(pg_options=Options(transport="mpi"))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(mpi, "_MODULE", "torch_adasum._absent")
-        with pytest.raises(RuntimeError, match=r"has no MPI.*libopenmpi-dev.*pip install"):
+        with pytest.raises(RuntimeError, match=r"(?s)has no MPI.*libopenmpi-dev.*pip install"):
             dist.new_group(pg_options=Options(transport="mpi"))
