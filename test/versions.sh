@@ -11,5 +11,5 @@ for torch; do
   "$venv/bin/python" -m pip install --quiet --upgrade "$torch" --group test
   "$venv/bin/python" -m pip install --quiet --force-reinstall --no-deps .
   "$venv/bin/python" -m torch_adasum
-  tools/on-loopback "$venv/bin/python" -m pytest -q
+  tools/on-loopback "$venv/bin/python" -m pytest -q --numprocesses 3 --dist loadgroup
 done

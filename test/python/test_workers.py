@@ -59,3 +59,19 @@ def test_a_test_that_skips_itself_leaves_a_usable_pool(workers):
     with pytest.raises(pytest.skip.Exception):
         workers.run(2, skip)
     assert_works(workers)
+
+
+def outlive_the_test(rank):
+    path = dist.distributed_c10d._get_default_store().underlying_store.path
+    dist.barrier()
+    while rank == 1:
+        open(path, "a").close()
+    return path
+
+
+@pytest.mark.transports("shared")
+def test_a_victim_that_still_uses_the_store_leaves_no_folder_and_a_usable_pool(workers):
+    for _ in range(5):
+        (path,) = workers.run(2, outlive_the_test, {"rank": None}, victim=1).values()
+        assert not os.path.exists(os.path.dirname(path))
+    assert_works(workers)

@@ -148,8 +148,8 @@ class Workers:
                 }
                 self.connections[rank].send(job)
             results = self.collect([rank for rank in range(size) if rank != victim], limit)
-        if victim is not None:
-            self.stop()
+            if victim is not None:  # before the folder goes, since it may still write to the store
+                self.stop()
         return results
 
     def collect(self, ranks, limit):
