@@ -77,15 +77,4 @@ inline Failure timedOut(std::chrono::milliseconds timeout, std::vector<int> rank
   return {.kind = Failure::Kind::TimedOut, .ranks = std::move(ranks), .timeout = timeout};
 }
 
-// For a receive from any rank.
-inline Failure allPeersLost(int rank, int size) {
-  Failure failure{Failure::Kind::PeerLost};
-  for (int peer = 0; peer < size; ++peer) {
-    if (peer != rank) {
-      failure.ranks.push_back(peer);
-    }
-  }
-  return failure;
-}
-
 }  // namespace adasum

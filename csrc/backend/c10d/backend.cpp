@@ -101,12 +101,16 @@ void Backend::close(std::chrono::milliseconds grace) {
   closeGroup(grace, Failure::Kind::Destroyed);
 }
 
+void Backend::disband(std::chrono::milliseconds grace) {
+  checkOutsideCallbacks();
+  closeGroup(grace, Failure::Kind::Replaced);
+}
+
 void Backend::closeGroup(std::chrono::milliseconds grace, Failure::Kind reason) {
   const std::shared_ptr<Group> group = current().group;
   if (!group) {
     return;
   }
-  checkOutsideCallbacks();
   const auto letGo = c10::make_scope_exit([&] {
     BackendPtr lastSplit;  // goes after the lock, as `group` does
     const std::scoped_lock lock(mutex_);

@@ -64,7 +64,7 @@ class Backend final : public c10d::Backend {
   // See Group::close().
   void close(std::chrono::milliseconds grace);
   // As close(), but replace() may follow.
-  void disband(std::chrono::milliseconds grace) { closeGroup(grace, Failure::Kind::Replaced); }
+  void disband(std::chrono::milliseconds grace);
   // Goes on with other members and connections, also after a failure. Unfinished calls fail.
   void replace(Membership membership);
   bool closed() const { return closed_; }

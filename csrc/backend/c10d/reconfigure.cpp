@@ -36,12 +36,7 @@ WorkPtr Backend::reconfigure(const c10d::ReconfigureOptions& options) {
     std::ranges::sort(handles);
   }
   (*connect)(options.uuid, std::move(handles), options.timeout);
-
-  const auto operation =
-      std::make_shared<Operation>(Call{c10d::OpType::UNKNOWN, "reconfigure"}, /*usesStream=*/false);
-  auto work = c10::make_intrusive<Work>(current().state, operation, Tensors{}, Tensors{});
-  work->end();
-  return work;
+  return endedWork(current().state, {c10d::OpType::UNKNOWN, "reconfigure"});
 }
 
 #endif

@@ -223,7 +223,7 @@ void Engine::run(const Job& job) {
     context_.waits = lateness_.own();
     const auto onAgreement = [&] {
       phases.enter(job.body.run ? "work" : nullptr);
-      lateness_.noteAgreement(operation, job.arrival, context_.waits);
+      lateness_.noteAgreement(operation.started(), job.arrival, context_.waits);
       operation.moveTo(Operation::State::Running);
     };
     const std::function<void()> agreed = std::cref(onAgreement);
@@ -252,10 +252,7 @@ void Engine::run(const Job& job) {
 
 WorkPtr Engine::skip(const Call& call) {
   countSkipped();
-  auto work = c10::make_intrusive<Work>(state_, std::make_shared<Operation>(call, false), Tensors{},
-                                        Tensors{});
-  work->end();
-  return work;
+  return endedWork(state_, call);
 }
 
 void Engine::finish(Work& work, const std::function<void()>& conclude) {

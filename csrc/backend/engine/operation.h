@@ -4,7 +4,7 @@
 
 #include "backend/device/fence.h"
 #include "backend/engine/errors.h"
-#include "backend/engine/flight_recorder.h"
+#include "backend/trace/flight_recorder.h"
 #include "backend/engine/interpreter.h"
 #include "common/clock.h"
 

@@ -170,4 +170,11 @@ uint64_t Work::getSequencenumber() const {
   return operation_->sequence();
 }
 
+WorkPtr endedWork(std::shared_ptr<GroupState> group, const Call& call) {
+  const auto operation = std::make_shared<Operation>(call, /*usesStream=*/false);
+  auto work = c10::make_intrusive<Work>(std::move(group), operation, Tensors{}, Tensors{});
+  work->end();
+  return work;
+}
+
 }  // namespace adasum

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "backend/engine/group_state.h"
-#include "backend/engine/phases.h"
+#include "backend/trace/phases.h"
 
 namespace adasum {
 
@@ -70,6 +70,9 @@ class Work final : public c10d::Work {
   std::atomic<bool> endSeen_ = false;
   FuturePtr future_;  // under c10d's mutex_. On the host, it is made only when asked for.
 };
+
+// For a call that has nothing left to do.
+WorkPtr endedWork(std::shared_ptr<GroupState> group, const Call& call);
 
 // A future that orders streams on `device`.
 FuturePtr makeFuture(c10::Device device, const c10::TypePtr& type = c10::ListType::ofTensors());

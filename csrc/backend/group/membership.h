@@ -2,7 +2,7 @@
 
 #include "backend/compat.h"
 #include "backend/device/accelerator.h"
-#include "backend/engine/flight_recorder.h"
+#include "backend/trace/group_label.h"
 #include "collectives/schedule.h"
 #include "transport/nccl/nccl.h"
 

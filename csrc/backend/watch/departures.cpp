@@ -1,5 +1,7 @@
 #include "backend/watch/departures.h"
 
+#include "common/peers.h"
+
 namespace adasum {
 
 // Rank 0 watches everyone and everyone watches rank 0, which disconnects when it finds a loss.
@@ -20,7 +22,7 @@ int Departures::findLost(const Call& call, uint64_t sequence) const {
 }
 
 std::vector<int> Departures::suspects(const Operation& operation, const Failure& failure) const {
-  std::vector<int> peers = allPeersLost(transport_->rank(), transport_->size()).ranks;
+  std::vector<int> peers = peersOf(transport_->rank(), transport_->size());
   if (failure.kind == Failure::Kind::TimedOut) {
     return operation.call().peer >= 0 ? std::vector{operation.call().peer} : peers;
   }

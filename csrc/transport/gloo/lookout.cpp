@@ -4,6 +4,7 @@
 #include <pthread.h>
 
 #include "common/failure.h"
+#include "common/peers.h"
 
 namespace adasum {
 namespace {
@@ -14,7 +15,7 @@ using namespace std::chrono_literals;
 constexpr Clock::duration kLookoutPeriod = 1s;
 
 Failure lossesOf(c10d::Backend& gloo, int awaited) {
-  Failure failure = allPeersLost(gloo.getRank(), gloo.getSize());
+  Failure failure{Failure::Kind::PeerLost, peersOf(gloo.getRank(), gloo.getSize())};
   const int peers = gloo.getSize() - 1;
   std::erase_if(failure.ranks, [&](int peer) { return !isConnectionLost(gloo, peer); });
   // Another wait may have closed them all already.
@@ -108,7 +109,7 @@ void Lookout::run() {
     const auto isLost = [&](int peer) { return isConnectionLost(gloo_, peer); };
     const bool awaitsAny = awaited.erase(-1) > 0;
     std::erase_if(awaited, std::not_fn(isLost));
-    if (const auto peers = allPeersLost(gloo_.getRank(), gloo_.getSize()).ranks;
+    if (const auto peers = peersOf(gloo_.getRank(), gloo_.getSize());
         awaitsAny && std::ranges::all_of(peers, isLost)) {
       awaited.insert(peers.begin(), peers.end());
     }

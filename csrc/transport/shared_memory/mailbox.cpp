@@ -2,6 +2,8 @@
 
 #include <pthread.h>
 
+#include "common/peers.h"
+
 namespace adasum {
 namespace {
 
@@ -135,9 +137,9 @@ void Mailbox::failIfPeerIsLost() {
       failIf([&] { return letters_.awaits(peer); }, {Failure::Kind::PeerLost, {peer}});
     }
   }
-  const Failure all = allPeersLost(segment_->localRank(), segment_->localSize());
-  if (std::ranges::all_of(all.ranks, [&](int peer) { return segment_->gone(peer); })) {
-    failIf([&] { return letters_.awaitsAnyRank(); }, all);
+  const std::vector<int> peers = peersOf(segment_->localRank(), segment_->localSize());
+  if (std::ranges::all_of(peers, [&](int peer) { return segment_->gone(peer); })) {
+    failIf([&] { return letters_.awaitsAnyRank(); }, {Failure::Kind::PeerLost, peers});
   }
   reportEnded(lock);
 }

@@ -1,10 +1,13 @@
 // Measures how long this rank waits for the others, and reports a straggler.
 #pragma once
 
+#include <functional>
+#include <memory>
 #include <mutex>
 
-#include "backend/engine/operation.h"
+#include "backend/trace/group_label.h"
 #include "collectives/stragglers.h"
+#include "common/clock.h"
 
 namespace adasum {
 
@@ -28,7 +31,7 @@ class Lateness {
 
   // These two are for the thread that runs a call.
   const Waits& own() const { return own_; }
-  void noteAgreement(const Operation& operation, const Arrival& arrival, const Waits& everyones);
+  void noteAgreement(Clock::time_point called, const Arrival& arrival, const Waits& everyones);
 
   Report report() const;
 

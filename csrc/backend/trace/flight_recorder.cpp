@@ -1,4 +1,4 @@
-#include "backend/engine/flight_recorder.h"
+#include "backend/trace/flight_recorder.h"
 
 #include <torch/csrc/distributed/c10d/Utils.hpp>
 

@@ -6,18 +6,12 @@
 
 #include <memory>
 #include <mutex>
-#include <string>
 #include <vector>
 
+#include "backend/trace/group_label.h"
 #include "common/clock.h"
 
 namespace adasum {
-
-// A group as torch knows it.
-struct GroupLabel {
-  std::string name;
-  std::vector<int> globalRanks;
-};
 
 class FlightRecorder {
  public:

@@ -1,6 +1,9 @@
-#include "backend/watch/lateness.h"
+#include "backend/trace/lateness.h"
 
 #include <iostream>
+#include <utility>
+
+#include "common/messages.h"
 
 namespace adasum {
 namespace {
@@ -12,7 +15,7 @@ uint32_t wholeMilliseconds(Clock::duration duration) {
 
 }  // namespace
 
-void Lateness::noteAgreement(const Operation& operation, const Arrival& arrival,
+void Lateness::noteAgreement(Clock::time_point called, const Arrival& arrival,
                              const Waits& everyones) {
   // A rank that is late for one of DDP's buckets is as late for the rest, which costs no more. So
   // a *round* of calls counts only its longest wait. We cannot see DDP wait for its futures, but
@@ -22,7 +25,7 @@ void Lateness::noteAgreement(const Operation& operation, const Arrival& arrival,
     longestOfRound_ = {};
   }
   const auto now = Clock::now();
-  const auto waited = now - operation.started();
+  const auto waited = now - called;
   own_.least = wholeMilliseconds(waited - longestOfRound_);
   if (own_.least > 0 && arrival.deviceIsIdle && !arrival.deviceIsIdle()) {
     own_.least = 0;
