@@ -35,7 +35,7 @@ def test_on_one_rank_it_changes_nothing():
     check_changes_nothing()
 
 
-@pytest.mark.parametrize("tuned_for", [0, -2, 1.5, "2", True, None])
+@pytest.mark.parametrize("tuned_for", [0, -2, 1.5, "two", True, None])
 def test_tuned_for_is_a_whole_number(tuned_for):
     with pytest.raises(ValueError, match="whole number from 1 up"):
         attach(Model(), adamw(Model().parameters()), tuned_for)

@@ -23,12 +23,12 @@ def names_in(node):
     return [], []
 
 
-def test_torchs_private_names_are_used_in_one_module():
+def test_torchs_private_names_are_used_in_one_package():
     ours, used = set(), {}
     for path in SOURCE.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_bytes())):
             defines, uses = names_in(node)
             ours.update(defines)
             for name in filter(re.compile("_[a-zA-Z]").match, uses):
-                used.setdefault(name, set()).add(path.name)
-    assert {file for name in used.keys() - ours for file in used[name]} == {"_compat.py"}
+                used.setdefault(name, set()).add(path.parent.name)
+    assert {folder for name in used.keys() - ours for folder in used[name]} == {"_compat"}

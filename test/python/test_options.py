@@ -1,12 +1,13 @@
 import os
 import warnings
 
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
 
 import reference
-from torch_adasum import ADASUM, Options
+from torch_adasum import ADASUM, DistributedOptimizer, Options, attach
 from torch_adasum._group import connection
 from torch_adasum._options import resolve
 
@@ -29,6 +30,21 @@ def test_values_as_people_type_them(monkeypatch, field, text, expected):
     assert getattr(resolve(Options(**{field: text})), field) == expected
     monkeypatch.setenv(f"ADASUM_{field.upper()}", text)
     assert getattr(resolve(Options()), field) == expected
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("two", [" 2", numpy.int64(2)])
+def test_counts_from_a_command_line_or_a_sweep(two):
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+    attachment = attach(model, torch.optim.SGD(model.parameters()), tuned_for=two)
+    assert attachment.stats()["adasum/effective_ranks"] == 2
+
+    optimizer = DistributedOptimizer(torch.optim.SGD([torch.ones(1)]), sync_every=two)
+    reductions = []
+    optimizer.register_reduction_hook(reductions.append)
+    for _ in range(4):
+        optimizer.step()
+    assert len(reductions) == 2
 
 
 @pytest.mark.parametrize(

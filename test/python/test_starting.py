@@ -19,7 +19,7 @@ from launch import mpirun, python
 from test_mpi import needs_mpi
 from test_shared_memory import segments
 from torch_adasum import ADASUM, _diagnosis, _launch, _rebuild
-from torch_adasum._group import mpi
+from torch_adasum._group import launchers, mpi
 from torch_adasum.bench import _check
 
 pytestmark = pytest.mark.transports("shared")
@@ -95,7 +95,7 @@ def test_another_mpis_launcher_is_an_error_and_not_a_world_of_one(tmp_path):
 def test_the_nearest_launcher_counts(monkeypatch):
     monkeypatch.setenv("SLURM_PROCID", "0")
     assert _launch.find() is None  # a batch script, which is no step
-    for launcher, names in reversed(_launch._LAUNCHERS.items()):
+    for launcher, names in reversed(launchers.LAUNCHERS.items()):
         for name, value in zip(names, "581", strict=True):
             monkeypatch.setenv(name, value)
         assert _launch.find() == _launch.Launch(launcher, 5, 8, 1)

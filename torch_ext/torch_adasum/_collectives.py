@@ -69,8 +69,8 @@ def grouped_all_reduce(
     if torch.compiler.is_compiling():
         eager: Any = torch.compiler.disable(grouped_all_reduce)
         return eager(tensors, op, group, async_op, prescale_factor, postscale_factor)  # type: ignore[no-any-return]
-    if _compat.is_not_member(group):
-        _compat.warn_not_member("grouped_all_reduce")
+    if _compat.c10d.is_not_member(group):
+        _compat.c10d.warn_not_member("grouped_all_reduce")
         return None
     work = backend_of(group).grouped_all_reduce(
         tensors, op, prescale_factor, postscale_factor, None, not async_op

@@ -104,7 +104,7 @@ def _check_job(launch: _launch.Launch, timeout: timedelta, say: Say) -> list[str
     say(f"CPU tensors: {_host_transport(backend, places)}")
     problems += _time_and_check(torch.device("cpu"), "gloo", timeout, say)
     if any(place.gpu for place in places):
-        through_nccl = spec.options.transport in ("auto", "nccl") and nccl.is_usable()
+        through_nccl = nccl.is_chosen(spec.options)
         say(f"CUDA tensors: {_gpu_transport(str(spec.options.transport))}")
         problems += _problems_of_gpus(places, through_nccl)
         if gpu and not problems:

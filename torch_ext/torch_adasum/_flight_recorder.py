@@ -26,7 +26,7 @@ _STOCK_NAMES = {
 
 @functools.cache
 def install() -> None:
-    _compat.wrap_flight_recorder(_as_pickle, _as_json)
+    _compat.c10d.wrap_flight_recorder(_as_pickle, _as_json)
 
 
 def _as_pickle(

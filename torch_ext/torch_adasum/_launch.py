@@ -9,15 +9,7 @@ import torch
 import torch.distributed as dist
 
 from torch_adasum._group import mpi
-
-# The variables for the rank, the number of ranks and the rank in its host. The nearest launcher
-# comes first, since each may run inside the next.
-_LAUNCHERS = {
-    "torchrun": ("RANK", "WORLD_SIZE", "LOCAL_RANK"),
-    "Open MPI": ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
-    "MPICH": ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),
-    "srun": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
-}
+from torch_adasum._group.launchers import LAUNCHERS, in_srun
 
 
 @dataclass(frozen=True)
@@ -51,13 +43,9 @@ class Launch:
 
 
 def find() -> Launch | None:
-    for launcher, names in _LAUNCHERS.items():
+    for launcher, names in LAUNCHERS.items():
         rank, size, local_rank = map(os.environ.get, names)
         # Srun sets PMI's variables too.
-        if rank and size and not (launcher == "MPICH" and not local_rank and _in_srun()):
+        if rank and size and not (launcher == "MPICH" and not local_rank and in_srun()):
             return Launch(launcher, int(rank), int(size), int(local_rank or rank))
     return None
-
-
-def _in_srun() -> bool:
-    return "SLURM_STEP_NUM_TASKS" in os.environ

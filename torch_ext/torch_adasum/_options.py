@@ -26,10 +26,13 @@ def _name(*names: str) -> Parser:
     return _one_of({name: name for name in names})
 
 
-def _positive_integer(setting: str, value: object) -> int:
+def whole_number(setting: str, value: object, least: int = 1) -> int:
+    """Also from NumPy's integers, and from the text of a variable or a command line."""
     text = str(value).strip()
-    if not text.isdecimal() or int(text) < 1:
-        raise ValueError(f"adasum: {setting} is {value!r}, but must be a whole number from 1 up")
+    if not text.isdecimal() or int(text) < least:
+        raise ValueError(
+            f"adasum: {setting} is {value!r}, but must be a whole number from {least} up"
+        )
     return int(text)
 
 
@@ -46,7 +49,7 @@ _SETTINGS: dict[str, tuple[Parser, Any]] = {
     "algorithm": (_name("tree", "ring", "hierarchical"), "tree"),
     "transport": (_name("auto", "gloo", "nccl", "mpi"), "auto"),
     "shared_memory": (_boolean, True),
-    "ranks_per_node": (_positive_integer, None),
+    "ranks_per_node": (whole_number, None),
     "blocking_wait": (_boolean, False),
     "watchdog": (_boolean, True),
 }

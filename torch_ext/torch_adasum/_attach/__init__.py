@@ -12,6 +12,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from torch_adasum._attach import trainers
 from torch_adasum._attach.checks import (
+    check_data_parallel,
     check_model,
     check_not_pipelined,
     check_ownership,
@@ -26,6 +27,7 @@ from torch_adasum._attach.step import stretch_steps
 from torch_adasum._attach.stretch import Layer, Measurement, Norms, measure
 from torch_adasum._group.registry import backend_of, is_adasum, world_can_change
 from torch_adasum._native import C
+from torch_adasum._options import whole_number
 from torch_adasum._reduction.compression import check_compression
 
 _LATENESS = ["adasum/late_rank", "adasum/late_share", "adasum/late_seconds"]
@@ -80,6 +82,7 @@ class Attachment:
             return
         model, optimizers = check_model(model), [plain_optimizer(each) for each in given]
         parts, names = find_parts(model), names_of(model)
+        check_data_parallel(parts)
         if any(_attached.get(part.owner, self) is not self for part in parts):
             raise RuntimeError(
                 "adasum: this model is already attached. Call attach once, with a list of all the "
@@ -187,11 +190,7 @@ def attach(
         compression: torch.float16 or torch.bfloat16, to send 16 bits for each element.
     """
     check_compression(compression)
-    if type(tuned_for) is not int or tuned_for < 1:
-        raise ValueError(
-            f"adasum: tuned_for is {tuned_for!r}, but must be a whole number from 1 up"
-        )
-    attachment = Attachment(tuned_for, compression)
+    attachment = Attachment(whole_number("tuned_for", tuned_for), compression)
     if trainers.is_trainer(model):
         if optimizer is not None:
             raise TypeError("adasum: a trainer brings its own optimizer; call attach(trainer)")

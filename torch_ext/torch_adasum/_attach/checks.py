@@ -35,7 +35,9 @@ def _refuse_by_name(given: object) -> None:
 
 
 def check_not_pipelined(modules: Container[nn.Module]) -> None:
-    if any(each in modules for stage in _compat.pipelined_modules() for each in stage.modules()):
+    if any(
+        each in modules for stage in _compat.model.pipelined_modules() for each in stage.modules()
+    ):
         _refuse("_PipelineStageBase")
 
 
@@ -47,10 +49,19 @@ def check_model(model: object) -> nn.Module:
     return model
 
 
+def check_data_parallel(parts: list[Part]) -> None:
+    if not parts:
+        raise ValueError(
+            "adasum: this model is not data-parallel, so the ranks would train apart. Wrap it in "
+            "DistributedDataParallel or apply fully_shard first, and give attach the result. With "
+            "Accelerate, call attach after prepare()."
+        )
+
+
 def check_parts_can_change(parts: list[Part]) -> None:
     """For a group that was made with enable_reconfigure=True."""
     for part in parts:
-        if any(map(_compat.ranks_holding, part.parameters)):
+        if any(map(_compat.model.ranks_holding, part.parameters)):
             raise ValueError(
                 "adasum: a group whose members can change cannot serve FSDP2 or tensor "
                 "parallelism, since a lost rank takes its shard with it. Use DDP."

@@ -24,20 +24,22 @@ class DdpPart(Part):
 
     def __init__(self, ddp: DistributedDataParallel) -> None:
         group: Any = ddp.process_group
-        parameters = _compat.ddp_parameters(ddp)
+        parameters = _compat.ddp.parameters(ddp)
         column = frozenset(dist.get_process_group_ranks(group))
         super().__init__(ddp, parameters, group, column, group.rank(), shards=1)
 
     def _tensor_parallel_ranks(self) -> set[int]:
-        return {rank for each in self.parameters for rank in _compat.ranks_holding(each)}
+        return {rank for each in self.parameters for rank in _compat.model.ranks_holding(each)}
 
     def check(self) -> None:
-        if hook := _compat.ddp_hook_name(self.owner):
+        if hook := _compat.ddp.hook_name(self.owner):
             raise RuntimeError(
                 f"adasum: this model already has the communication hook {hook}, and attach needs "
                 "its place. Remove the hook; attach has compression= of its own."
             )
-        if sum(each.requires_grad for each in self.parameters) > _compat.ddp_reduced(self.owner):
+        if sum(each.requires_grad for each in self.parameters) > _compat.ddp.count_reduced(
+            self.owner
+        ):
             raise ValueError(
                 "adasum: some trained parameters were frozen when DDP was made, so it never "
                 "reduces them. Set requires_grad first."

@@ -31,7 +31,7 @@ class FsdpPart(Part):
 
     def __init__(self, parameter_group: Any) -> None:
         parameters = [each.sharded_param for each in parameter_group.fsdp_params]
-        mesh, across_shards, across_replicas = _compat.fsdp_groups(parameter_group)
+        mesh, across_shards, across_replicas = _compat.fsdp.process_groups(parameter_group)
         shard, shards = (across_shards.rank(), across_shards.size()) if across_shards else (0, 1)
         position = shard + shards * (across_replicas.rank() if across_replicas else 0)
         column = frozenset(mesh.mesh.flatten().tolist())
@@ -43,12 +43,12 @@ class FsdpPart(Part):
         """FSDP2 has no hook that is in the way."""
 
     def ranks(self) -> set[int]:
-        return set(self.column).union(*map(_compat.ranks_holding, self.parameters))
+        return set(self.column).union(*map(_compat.model.ranks_holding, self.parameters))
 
     def install(self, channel: MeshChannel, layers: list[Layer]) -> None:
-        _compat.redirect_fsdp_reductions(_entries.__contains__, _reduce)
+        _compat.fsdp.redirect_reductions(_entries.__contains__, _reduce)
         if self.owner.device.type == "cpu":
-            _compat.allocate_fsdp_buffers(self.owner, partial(_allocate, channel.backend))
+            _compat.fsdp.allocate_buffers(self.owner, partial(_allocate, channel.backend))
         for key, layer in zip(self._keys, layers, strict=True):
             _entries[key] = _Entry(channel, layer, len(self.column))
 

@@ -75,10 +75,10 @@ def _check_blocks(size: int, shards: int, tuned_for: int) -> None:
 
 
 def _group_of(ranks: list[int], models: dist.ProcessGroup) -> dist.ProcessGroup:
-    for group in (models, _compat.default_group()):
+    for group in (models, _compat.c10d.default_group()):
         if is_adasum(group) and sorted(dist.get_process_group_ranks(group)) == ranks:
             return group
-    return _compat.group_among("adasum", ranks, _compat.timeout_of(models))
+    return _compat.c10d.group_among("adasum", ranks, _compat.c10d.timeout_of(models))
 
 
 def _agree_on_columns(

@@ -12,24 +12,18 @@ from torch_adasum._attach.fsdp import FsdpPart
 from torch_adasum._attach.part import Part
 
 
-def find_parts(model: nn.Module, required: bool = True) -> list[Part]:
+def find_parts(model: nn.Module) -> list[Part]:
     from torch.distributed.fsdp import FSDPModule  # slow to import
 
     parts: dict[object, Part] = {}
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()  # an evaluation may have left whole parameters in the model
-            parts.update((each, FsdpPart(each)) for each in _compat.fsdp_parameter_groups(module))
+            parts.update((each, FsdpPart(each)) for each in _compat.fsdp.parameter_groups(module))
         elif isinstance(module, DistributedDataParallel):
             parts[module] = DdpPart(module)
-        elif (ddp := _compat.ddp_inside_replicate(module)) is not None:
+        elif (ddp := _compat.ddp.inside_replicate(module)) is not None:
             parts[ddp] = DdpPart(ddp)
-    if required and not parts:
-        raise ValueError(
-            "adasum: this model is not data-parallel, so the ranks would train apart. Wrap it in "
-            "DistributedDataParallel or apply fully_shard first, and give attach the result. With "
-            "Accelerate, call attach after prepare()."
-        )
     return list(parts.values())
 
 
@@ -42,5 +36,5 @@ def _named_parameters(module: nn.Module, prefix: str) -> Iterator[tuple[str, tor
     for name, parameter in module.named_parameters(recurse=False):
         yield prefix + name, parameter
     for name, child in module.named_children():
-        wraps = isinstance(module, DistributedDataParallel) or name in _compat.WRAPPED_MODULES
+        wraps = isinstance(module, DistributedDataParallel) or name in _compat.model.WRAPPED_MODULES
         yield from _named_parameters(child, prefix if wraps else f"{prefix}{name}.")

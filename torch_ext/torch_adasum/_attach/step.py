@@ -69,7 +69,7 @@ class _StretchedStep:
             keywords["closure"] = functools.partial(self._run_closure, keywords["closure"])
         else:
             self._has_closure = False
-        _compat.make_step_hooks_innermost(self._optimizer, *self._hooks)
+        _compat.optim.make_step_hooks_innermost(self._optimizer, *self._hooks)
         self._stepping, self._depth, self._stretch = True, 0, None
         try:
             return plain_step(*arguments, **keywords)

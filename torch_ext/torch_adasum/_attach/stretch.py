@@ -34,7 +34,7 @@ class Layer:
         precision = torch.float64 if parameter.dtype == torch.float64 else torch.float32
         name = names.get(parameter, f"parameter {number}")
         noise = _ROUNDINGS * torch.finfo(precision).eps
-        return cls(number, name, _compat.whole_numel(parameter), noise)
+        return cls(number, name, _compat.model.whole_numel(parameter), noise)
 
 
 class Row(NamedTuple):

@@ -21,6 +21,7 @@ from torch_adasum._elastic.lighthouse import Lighthouse, Quorum, Report, open_st
 from torch_adasum._elastic.pulse import Pulse
 from torch_adasum._elastic.replica import Replica
 from torch_adasum._group import connection, reconfigure, registry
+from torch_adasum._options import whole_number
 
 _log = logging.getLogger("torch_adasum")
 
@@ -65,13 +66,11 @@ class Elastic:
                 "adasum: Elastic needs dist.init_process_group('adasum', enable_reconfigure=True), "
                 "which torch has from 2.14 on"
             )
-        if type(step) is not int or step < 0:
-            raise ValueError(f"adasum: step is {step!r}, but must be a whole number from 0 up")
+        self._step = self._furthest = whole_number("step", step, least=0)
         self._backend = registry.backend_of(None)
         self._replica = Replica(model, optimizer, {} if state is None else state)
         options = registry.spec_of(self._backend).options
         self._fingerprint = self._replica.fingerprint(connection.shared_settings(options))
-        self._step = self._furthest = step
         self._lineage = ""
         self._whole = True
         self._members: list[str] = []

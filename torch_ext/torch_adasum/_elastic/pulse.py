@@ -22,8 +22,8 @@ class Pulse:
 
     def is_moving(self) -> bool:
         """Until its peers, waiting for it in a call, would have given up."""
-        if (calls := _compat.calls_made(self._backend)) != self._calls:
+        if (calls := _compat.c10d.calls_made(self._backend)) != self._calls:
             self._calls = calls
             self.note_progress()
-        timeout = _compat.timeout_of_backend(self._backend)
+        timeout = _compat.c10d.timeout_of_backend(self._backend)
         return time.monotonic() - self._moved < timeout.total_seconds()

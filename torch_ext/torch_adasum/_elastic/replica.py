@@ -36,7 +36,7 @@ class Replica:
         self._state = dict(state)
 
         self._ours = [each for each in self._optimizers if isinstance(each, DistributedOptimizer)]
-        parts = find_parts(model, required=False)
+        parts = find_parts(model)
         if not parts and len(self._ours) < len(self._optimizers):
             raise ValueError(
                 "adasum: this model is not data-parallel, so the ranks would train apart. Give "
@@ -97,7 +97,7 @@ class Replica:
             loss_scale.discard(each)
         for scaler in self._state.values():
             if isinstance(scaler, torch.amp.GradScaler):
-                _compat.restart_scaler(scaler)
+                _compat.optim.restart_scaler(scaler)
 
     def catch_up(self, source: int, behind: list[int]) -> None:
         """All ranks call it. If the group fails meanwhile, nothing has changed."""
@@ -114,7 +114,7 @@ class Replica:
             if (received := transfer.broadcast(states, source, wanted)) is not None:
                 loads += zip(owners, received, strict=True)
         for ddp in self._ddps:
-            _compat.restart_ddp(ddp)
+            _compat.ddp.restart(ddp)
         for each in self._optimizers:
             _attach.forget_reductions(each)
         for owner, state in loads:

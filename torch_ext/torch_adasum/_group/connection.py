@@ -55,7 +55,6 @@ def connect(
             store, spec.rank, hosts, timeout, bool(options.shared_memory)
         )
         spec = dataclasses.replace(spec, why_no_shared_memory=why_not)
-    uses_nccl = options.transport in ("auto", "nccl") and nccl.is_usable()
     _flight_recorder.install()
     membership = C.Membership(
         name=spec.name,
@@ -63,7 +62,7 @@ def connect(
         store=store,
         library=library,
         transport=transport,
-        make_nccl=partial(nccl.make, store, spec) if uses_nccl else None,
+        make_nccl=partial(nccl.make, store, spec) if nccl.is_chosen(options) else None,
         split=partial(_split, spec),
         node_of_rank=spec.nodes,
         timeout=spec.timeout,

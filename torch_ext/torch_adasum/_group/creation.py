@@ -15,7 +15,7 @@ def create_backend(group: Any, pg_options: object) -> C.Backend:
         raise ValueError("adasum: a group whose members can change has no subgroups")
     if isinstance(pg_options, Options):
         options = resolve(pg_options)
-    elif pg_options is None or isinstance(pg_options, _compat.BackendOptions):
+    elif pg_options is None or isinstance(pg_options, _compat.c10d.BackendOptions):
         world = registry.world_spec() if group.global_ranks_in_group else None
         options = world.options if world else resolve(Options())
     else:

@@ -12,22 +12,15 @@ from typing import Any
 import torch.distributed as dist
 
 from torch_adasum import _rebuild
+from torch_adasum._group import launchers
 from torch_adasum._group.store_server import serve_store
 from torch_adasum._native import C
 
 _MODULE = "torch_adasum._mpi"
-# Set by Open MPI's launcher, and by Slurm's and MPICH's.
-_LAUNCHER_VARIABLES = ["OMPI_COMM_WORLD_SIZE", "PMIX_RANK", "PMI_RANK"]
-# The nearest launcher first, since mpirun may itself run in a step of Slurm's.
-_SIZE_VARIABLES = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"]
 
 
 def is_built() -> bool:
     return importlib.util.find_spec(_MODULE) is not None
-
-
-def is_launched() -> bool:
-    return any(name in os.environ for name in _LAUNCHER_VARIABLES)
 
 
 def _module() -> Any:
@@ -37,7 +30,7 @@ def _module() -> Any:
             f"and openmpi-bin), and {_rebuild.advice()}"
         )
     # Started alone, each process would be a world of its own.
-    if not is_launched():
+    if not launchers.can_start_mpi():
         raise RuntimeError(
             "adasum: MPI was asked for, but no MPI launcher started this process. Start the job as "
             "`mpirun -n 4 python train.py`, or under torchrun use another transport and env://."
@@ -53,8 +46,7 @@ def library_name() -> str:
 def _start() -> tuple[int, int]:
     """Returns this process's rank, and their number."""
     own, size = _module().start()
-    launched = next((os.environ[name] for name in _SIZE_VARIABLES if name in os.environ), "1")
-    if size == 1 and int(launched) > 1:
+    if size == 1 and (launched := launchers.mpi_size()) > 1:
         raise RuntimeError(
             f"adasum: the launcher started {launched} processes, but each is alone in its MPI "
             f"world. This build uses {library_name()}, so start it with that MPI's own mpirun, or "

@@ -13,6 +13,7 @@ from torch_adasum import _compat
 from torch_adasum._group.environment import variable_set
 from torch_adasum._group.registry import GroupSpec
 from torch_adasum._native import C
+from torch_adasum._options import Options
 
 # In the order of NcclFunctions in C++.
 _FUNCTIONS = ["GroupStart", "GroupEnd", "Send", "Recv", "CommGetAsyncError", "GetErrorString"]
@@ -22,13 +23,17 @@ def is_usable() -> bool:
     return dist.is_nccl_available() and torch.cuda.device_count() > 0
 
 
+def is_chosen(options: Options) -> bool:
+    return options.transport in ("auto", "nccl") and is_usable()
+
+
 def is_options(options: object) -> bool:
     return dist.is_nccl_available() and isinstance(options, dist.ProcessGroupNCCL.Options)
 
 
 def make(store: dist.Store, spec: GroupSpec) -> C.NcclParts:
     backend = _make_backend(store, spec)
-    return C.NcclParts(backend, _compat.communicator_of(backend), _addresses())
+    return C.NcclParts(backend, _compat.c10d.communicator_of(backend), _addresses())
 
 
 def _addresses() -> list[int]:
@@ -44,7 +49,7 @@ def _addresses() -> list[int]:
 def _make_backend(store: dist.Store, spec: GroupSpec) -> Any:
     # A copy, since other groups may have the same object.
     options = copy.copy(spec.nccl_options or dist.ProcessGroupNCCL.Options())
-    _compat.set_timeout(options, spec.timeout)
+    _compat.c10d.set_timeout(options, spec.timeout)
     options.global_ranks_in_group = spec.global_ranks
     options.group_name = spec.name
     # A call that is left behind may wait in the store, and a client serves one call at a time.

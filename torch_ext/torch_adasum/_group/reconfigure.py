@@ -51,12 +51,15 @@ def _reconfigure(
         raise ValueError("adasum: reconfigure needs this rank's own handle among the handles")
     if timeout is not None and timeout <= timedelta():
         raise ValueError(f"adasum: reconfigure's timeout is {timeout}, but must be positive")
-    timeout = timeout or _compat.timeout_of_backend(backend)
+    timeout = timeout or _compat.c10d.timeout_of_backend(backend)
     # Ranks that were given different handles must not meet.
     prefix = f"reconfigure/{uuid}/{hashlib.sha256(repr(handles).encode()).hexdigest()[:16]}"
     backend.disband(timeout)
-    # A client serves one call at a time, and an earlier attempt may still be waiting in it.
-    open_store = lambda: dist.PrefixStore(prefix, store.clone())  # noqa: E731
+
+    def open_store() -> dist.Store:
+        # A client serves one call at a time, and an earlier attempt may still be waiting in it.
+        return dist.PrefixStore(prefix, store.clone())
+
     replace_members(backend, open_store, handles.index(own), len(handles), timeout)
 
 
@@ -73,7 +76,7 @@ def replace_members(
         registry.spec_of(backend),
         rank=rank,
         global_ranks=list(range(size)),
-        timeout=_compat.timeout_of_backend(backend),
+        timeout=_compat.c10d.timeout_of_backend(backend),
         names_missing=names_missing,
     )
     try:
@@ -87,5 +90,5 @@ def replace_members(
     backend.replace(membership)
     backend.set_timeout(spec.timeout)  # Gloo has the meeting's
     registry.register(backend, met)
-    _compat.set_world_size(size)
+    _compat.c10d.set_world_size(size)
     C.forget_recorded_calls()  # their ranks are out of date

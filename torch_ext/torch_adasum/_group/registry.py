@@ -67,7 +67,7 @@ def world_can_change() -> bool:
 def _find_backend(group: dist.ProcessGroup) -> C.Backend | None:
     if (known := _of_group.get(group)) is not None:
         return known
-    for backend in _compat.backends_of(group):
+    for backend in _compat.c10d.backends_of(group):
         if isinstance(backend, C.Backend):
             _of_group[group] = backend
             return backend
@@ -79,7 +79,7 @@ def is_adasum(group: dist.ProcessGroup) -> bool:
 
 
 def backend_of(group: dist.ProcessGroup | None) -> C.Backend:
-    group = group or _compat.default_group()
+    group = group or _compat.c10d.default_group()
     if (backend := _find_backend(group)) is None:
         raise ValueError(
             f"adasum: this needs a process group whose backend is 'adasum', but got one with "

@@ -24,6 +24,7 @@ from torch_adasum._optimizer.grouping import Grouping
 from torch_adasum._optimizer.join import Joined
 from torch_adasum._optimizer.local_steps import LocalSteps
 from torch_adasum._optimizer.stored_fields import KEY, own_part, without_own
+from torch_adasum._options import whole_number
 from torch_adasum._reduction.channel import Channel, Tensors
 
 Closure = Callable[[], Any]
@@ -106,10 +107,7 @@ class DistributedOptimizer(Optimizer, Joinable):
         if outer_optimizer is not None:
             _check_plain(outer_optimizer, "outer_optimizer")
             outer.check(outer_optimizer, optimizer)
-        if type(sync_every) is not int or sync_every < 1:
-            raise ValueError(
-                f"adasum: sync_every is {sync_every!r}, but must be a whole number from 1 up"
-            )
+        sync_every = whole_number("sync_every", sync_every)
         op = _checked_op(op)
 
         self._optimizer = optimizer
@@ -326,6 +324,8 @@ class DistributedOptimizer(Optimizer, Joinable):
             hook(self)
 
 
-setattr(DistributedOptimizer, _compat.HANDLES_LOSS_SCALE, _compat.TrueExceptToLightning())
-for _name in _compat.STATE_DICT_HOOKS:
+setattr(
+    DistributedOptimizer, _compat.optim.HANDLES_LOSS_SCALE, _compat.optim.TrueExceptToLightning()
+)
+for _name in _compat.optim.STATE_DICT_HOOKS:
     setattr(DistributedOptimizer, _name, _wrapped(_name))

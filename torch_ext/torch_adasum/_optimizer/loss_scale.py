@@ -41,7 +41,7 @@ def unscale(optimizer: Optimizer, parameters: Tensors) -> bool:
 def unscales_in_step(optimizer: Optimizer) -> bool:
     """Fused optimizers read the two attributes on the GPU, which spares the host a wait."""
     return (
-        _compat.handles_loss_scale(optimizer)
+        _compat.optim.handles_loss_scale(optimizer)
         and "grad_scaler" not in inspect.signature(optimizer.step).parameters
     )
 

@@ -49,12 +49,12 @@ def _check_disjoint(parameters: Tensors, device: torch.device) -> None:
 
 
 def warn_if_under_ddp(parameters: Tensors, group: dist.ProcessGroup | None) -> None:
-    ours = set(dist.get_process_group_ranks(group or _compat.default_group()))
-    for ddp in _compat.live_ddps() if len(ours) > 1 else []:
-        if set(parameters).isdisjoint(_compat.ddp_parameters(ddp)):
+    ours = set(dist.get_process_group_ranks(group or _compat.c10d.default_group()))
+    for ddp in _compat.model.live_ddps() if len(ours) > 1 else []:
+        if set(parameters).isdisjoint(_compat.ddp.parameters(ddp)):
             continue
         # DDP inside each node, with this optimizer across them, is sound.
-        if len(ours.intersection(_compat.ranks_of(ddp.process_group))) > 1:
+        if len(ours.intersection(_compat.c10d.ranks_of(ddp.process_group))) > 1:
             warnings.warn(
                 "adasum: these parameters are also in DistributedDataParallel, which gives all "
                 "ranks the same gradient, so DistributedOptimizer adds nothing to its mean. Use "
@@ -93,7 +93,7 @@ def broadcast_state(optimizer: Optimizer, source: int, group: dist.ProcessGroup 
     is_source = dist.get_rank(group) == source
     # Pickled on a GPU, the state would be unpickled on that same GPU by every rank.
     state = optimizer.state_dict() if is_source else {}
-    box = [_compat.tree_map_only(torch.Tensor, torch.Tensor.cpu, state)]
+    box = [_compat.checkpoint.tree_map_only(torch.Tensor, torch.Tensor.cpu, state)]
     dist.broadcast_object_list(box, group=group, group_src=source)
     if not is_source:
         optimizer.load_state_dict(box[0])

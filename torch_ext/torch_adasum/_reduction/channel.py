@@ -61,7 +61,7 @@ class Channel:
             if value and op is not ADASUM:
                 raise ValueError(f"adasum: {name}=True needs op=torch_adasum.ADASUM, not {op}")
         if group is not None:
-            if _compat.is_not_member(group):
+            if _compat.c10d.is_not_member(group):
                 raise ValueError("adasum: this rank is not a member of process_group")
             backend_of(group)  # raises now, not in the middle of the first step
         # None can be pickled, and still means the world after that has been made anew.

@@ -64,10 +64,12 @@ def _call(
         "all_reduce": lambda group: dist.all_reduce(source, group=group),
         "reduce": lambda group: dist.reduce(source, 0, group=group),
         "broadcast": lambda group: dist.broadcast(source, 0, group),
-        "all_gather": lambda group: _compat.all_gather_single(target, source, group),
+        "all_gather": lambda group: _compat.c10d.all_gather_single(target, source, group),
         "gather": lambda group: dist.gather(source, parts, 0, group),
         "scatter": lambda group: dist.scatter(target, parts, 0, group),
-        "reduce_scatter": lambda group: _compat.reduce_scatter_single(target, source, group=group),
+        "reduce_scatter": lambda group: _compat.c10d.reduce_scatter_single(
+            target, source, group=group
+        ),
         "all_to_all": lambda group: dist.all_to_all_single(target, source, group=group),
         "send_recv": there_and_back,
         "barrier": dist.barrier,

@@ -13,7 +13,7 @@ from torch_adasum._optimizer.dcp import by_name, by_rank, loading
 
 @functools.cache
 def install(find: by_name.Find) -> None:
-    _compat.wrap_distributed_checkpoint(
+    _compat.checkpoint.wrap(
         get_state=functools.partial(by_name.get_state, find),
         set_state=functools.partial(by_name.set_state, find),
         before_save=by_rank.packed,

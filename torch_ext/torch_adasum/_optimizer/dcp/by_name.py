@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.optim import Optimizer
 
-from torch_adasum._compat import tree_map_only
+from torch_adasum._compat.checkpoint import tree_map_only
 from torch_adasum._optimizer.checkpoint import Checkpoint, snapshot
 from torch_adasum._optimizer.dcp.by_rank import unpacked
 from torch_adasum._optimizer.outer import parameters_of

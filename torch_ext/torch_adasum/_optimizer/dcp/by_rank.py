@@ -21,7 +21,7 @@ def packed(tree: Any) -> Any:
     if isinstance(tree, Mapping) and is_per_rank(tree):
         tensors = {name: each for name, each in tensors_in(tree).items() if not _is_sharded(each)}
         # A tuple is stored whole.
-        layout = (_compat.tree_map_only(torch.Tensor, lambda _: None, dict(tree)),)
+        layout = (_compat.checkpoint.tree_map_only(torch.Tensor, lambda _: None, dict(tree)),)
         usual = without_own(dict(tree)) if _rank() == 0 else sharded_part(tree)
         return usual | {f"{_PREFIX}{_rank()}": {"layout": layout, "tensors": tensors}}
     old_children = dict(children(tree))
@@ -37,7 +37,7 @@ def unpacked(state: Stored, per_rank: bool) -> Stored:
     if name is None:
         return state
     tensors = tensors_in(sharded_part(state)) | state[name].get("tensors", {})
-    return _compat.map_named_leaves(tensors.get, state[name]["layout"][0])  # type: ignore[no-any-return]
+    return _compat.checkpoint.map_named_leaves(tensors.get, state[name]["layout"][0])  # type: ignore[no-any-return]
 
 
 def name_to_read(names: Any, per_rank: bool) -> str | None:
@@ -58,7 +58,7 @@ def is_per_rank(state: Mapping[str, Any]) -> bool:
 
 
 def tensors_in(tree: Any) -> dict[Any, torch.Tensor]:
-    leaves = _compat.named_leaves(dict(tree))
+    leaves = _compat.checkpoint.named_leaves(dict(tree))
     return {name: each for name, each in leaves.items() if isinstance(each, torch.Tensor)}
 
 

@@ -1,0 +1,38 @@
+"""Optimizers and GradScaler."""
+
+import sys
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+# An optimizer with this attribute takes over unscaling and skipping from a GradScaler.
+HANDLES_LOSS_SCALE = "_step_supports_amp_scaling"
+STATE_DICT_HOOKS = [
+    f"_optimizer_{method}_{when}_hooks"
+    for method in ("state_dict", "load_state_dict")
+    for when in ("pre", "post")
+]
+
+
+def handles_loss_scale(optimizer: Optimizer) -> bool:
+    return bool(getattr(optimizer, HANDLES_LOSS_SCALE, False))
+
+
+class TrueExceptToLightning:
+    """For HANDLES_LOSS_SCALE. Lightning takes it to mean that gradients cannot be unscaled early,
+    and refuses to clip them."""
+
+    def __get__(self, *_: object) -> bool:
+        return sys._getframe(1).f_code.co_name != "_optimizer_handles_unscaling"
+
+
+def restart_scaler(scaler: torch.amp.GradScaler) -> None:
+    """Forgets a step that did not get as far as update()."""
+    if scaler.is_enabled():
+        scaler._per_optimizer_states.clear()
+
+
+def make_step_hooks_innermost(optimizer: Any, pre: Any, post: Any) -> None:
+    optimizer._optimizer_step_pre_hooks.move_to_end(pre.id)
+    optimizer._optimizer_step_post_hooks.move_to_end(post.id, last=False)
