@@ -1,6 +1,7 @@
 """Worker processes that live across tests. Each test gets a new process group on them."""
 
 import contextlib
+import gc
 import importlib
 import multiprocessing
 import os
@@ -33,6 +34,7 @@ TRANSPORTS = {
 
 
 def serve(connection):
+    gc.freeze()  # or each search for a DDP, and each collection, walks all that pytest has imported
     while (job := connection.recv()) is not None:
         try:
             connection.send(run_job(**job))
