@@ -35,13 +35,13 @@ def running_lighthouse(min_replicas=1, port=0):
             server.kill()
 
 
-def start_alone(timeout=60):
+def start_alone(timeout=60, backend="adasum"):
     """Leaves the test's group for a world of one, and returns the store that the ranks shared."""
     shared = store()
     dist.barrier()
     dist.destroy_process_group()
     dist.init_process_group(
-        "adasum",
+        backend,
         store=dist.HashStore(),
         rank=0,
         world_size=1,
@@ -49,6 +49,12 @@ def start_alone(timeout=60):
         enable_reconfigure=True,
     )
     return shared
+
+
+def until_all_have_joined(elastic, size):
+    while dist.get_world_size() < size:
+        with elastic:
+            pass
 
 
 class History:

@@ -14,12 +14,10 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from elastic import check_recovery, lose_and_replace, running_lighthouse
 from gpus import ON_GPU, needs_simulator, simulator, use_gpu
 from launch import script, torchrun
 from test_cuda_waiting import CALLS, warm_up, with_late_peer
 from test_losses import call_until_a_loss, in_parts, report, trial
-from test_reconfigure import lose_rank_0, needs_reconfigure
 from test_waiting import late, release
 from torch_adasum import ADASUM, Options, grouped_all_reduce
 
@@ -85,30 +83,6 @@ def test_a_loss_at_a_random_moment_is_noticed_and_named(workers, seed):
 @in_parts(150)
 def test_so_it_is_in_many_trials(workers, seeds):
     report("GPU", [trial_on_gpu(workers, seed) for seed in seeds])
-
-
-def lose_rank_0_on_gpu(rank):
-    use_gpu()
-    lose_rank_0(rank, "cuda")
-
-
-@needs_reconfigure
-def test_a_world_shrinks_after_a_death_and_grows_again(workers):
-    workers.run(4, lose_rank_0_on_gpu, {"rank": None}, victim=0)
-
-
-def lose_and_replace_on_gpu(**arguments):
-    use_gpu()
-    return lose_and_replace(device="cuda", **arguments)
-
-
-@needs_reconfigure
-@pytest.mark.parametrize(("kind", "moment"), [("attach", "backward"), ("adasum", "reduced")])
-def test_training_goes_on_without_rank_0_and_takes_a_replacement(workers, kind, moment):
-    pytest.importorskip("torchft")
-    with running_lighthouse() as address:
-        arguments = {"lighthouse": address, "kind": kind, "victim": 0, "moment": moment}
-        check_recovery(workers, lose_and_replace_on_gpu, **arguments)
 
 
 def lose_a_rank_in_ddps_constructor(rank, victim):

@@ -21,6 +21,7 @@ from gpus import (
 )
 from launch import python, script, torchrun
 from torch_adasum import ADASUM, DistributedOptimizer, Options
+from torch_adasum._group import nccl, registry
 
 pytestmark = [*ON_GPU, pytest.mark.filterwarnings("ignore::FutureWarning")]
 
@@ -113,6 +114,16 @@ def test_a_split_keeps_nccls_options(given, expected):
     child.allreduce([torch.ones(1, device="cuda")]).wait()
     assert simulator.counts()[f"communicators with maxCTAs {expected}"] == 1
     child.shutdown()
+
+
+@pytest.mark.ranks(2)
+def test_options_that_torchs_nccl_has_used_do_not_split_ours_from_it():
+    use_gpu()
+    options = dist.ProcessGroupNCCL.Options()
+    options.split_from = dist.new_group(backend="nccl")._get_backend(torch.device("cuda"))
+    options.split_color = 1
+    spec = registry.spec_of(registry.backend_of(dist.new_group(pg_options=options)))
+    assert nccl._make_backend(dist.HashStore(), spec).options.split_from is None
 
 
 @needs_simulator

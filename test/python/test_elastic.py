@@ -5,6 +5,7 @@ import runpy
 import signal
 import subprocess
 import sys
+import time
 import warnings
 from functools import partial
 from pathlib import Path
@@ -17,7 +18,14 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from attached import Model, Simulation, adamw, attached_ddp, batch
-from elastic import History, check_recovery, die, running_lighthouse, start_alone
+from elastic import (
+    History,
+    check_recovery,
+    die,
+    running_lighthouse,
+    start_alone,
+    until_all_have_joined,
+)
 from reference import assert_same_on_all_ranks, everyones
 from test_reconfigure import needs_reconfigure
 from torch_adasum import DistributedOptimizer, Elastic, attach
@@ -73,12 +81,6 @@ def test_so_they_are_after_a_loss_at_a_random_moment(workers, lighthouse, seed):
 def test_so_they_are_in_many_trials(workers, lighthouse, seeds):
     for seed in seeds:
         random_loss(workers, lighthouse, seed)
-
-
-def until_all_have_joined(elastic, size):
-    while dist.get_world_size() < size:
-        with elastic:
-            pass
 
 
 def lose_a_rank_between_local_steps(rank, lighthouse):
@@ -145,7 +147,9 @@ def test_a_process_that_does_not_fit_is_refused_and_the_job_goes_on(rank, lighth
     model, optimizer, _ = attached_ddp(Model(hidden=7 + rank))
     if rank == 1:
         shared.wait(["started"])
-        with pytest.raises(ValueError, match=r"cannot join the job.* in the model's parameters$"):
+        with pytest.raises(
+            ValueError, match=r"cannot join the job.* in the parameters' names, shapes"
+        ):
             Elastic(model, optimizer, step=10**9, lighthouse=lighthouse)
         shared.set("refused", "")
         return
@@ -154,6 +158,25 @@ def test_a_process_that_does_not_fit_is_refused_and_the_job_goes_on(rank, lighth
         with elastic:
             assert dist.get_world_size() == 1
         shared.set("started", "")
+
+
+def wait_for_a_process_that_fits(rank, lighthouse):
+    shared = start_alone()
+    model, optimizer, _ = attached_ddp(Model(hidden=7 + (rank == 1)))
+    if rank == 2:
+        shared.wait(["refused"])
+    if rank == 1:
+        with pytest.raises(ValueError, match="cannot join the job"):
+            Elastic(model, optimizer, lighthouse=lighthouse)
+        shared.set("refused", "")
+    else:
+        Elastic(model, optimizer, step=1, lighthouse=lighthouse)
+        assert dist.get_world_size() == 2
+
+
+def test_it_does_not_count_towards_the_fewest_ranks_either(workers):
+    with running_lighthouse(min_replicas=2) as address:
+        workers.run(3, wait_for_a_process_that_fits, {"rank": None, "lighthouse": address})
 
 
 @pytest.mark.ranks(1)
@@ -199,6 +222,8 @@ class Habit:
             parameters[0].data = parameters[0].data.t().contiguous().t()
         if name == "two optimizers":
             self.optimizers = [adamw(parameters[:2]), adamw(parameters[2:])]
+        elif name == "closure":  # the stretch scales SGD's momentum for the length of a step
+            self.optimizers = [torch.optim.SGD(parameters, 0.01, momentum=0.9)]
         else:
             fused = partial(adamw, fused=True)
             self.optimizers = [(torch.optim.NAdam if name == "16 bits" else fused)(parameters)]
@@ -240,6 +265,7 @@ def test_ranks_stay_equal_through_a_dropped_step_and_a_join(rank, lighthouse, na
     def fail():
         if rank == 0 and history.has_been(2) and not shared.check(["dropped"]):
             shared.set("dropped", "")
+            time.sleep(0.2)  # the peer gets as far as its vote
             dist.group.WORLD.abort()
             dist.barrier()
 
@@ -253,6 +279,46 @@ def test_ranks_stay_equal_through_a_dropped_step_and_a_join(rank, lighthouse, na
     assert_same_on_all_ranks(*(each.detach().contiguous() for each in habit.model.parameters()))
     states = habit.optimizers[0].state.values()
     assert len(set(everyones(str([v.dtype for state in states for v in state.values()])))) == 1
+
+
+@pytest.mark.ranks(2)
+def test_a_parameter_outside_the_model_is_shared_too(rank, lighthouse):
+    start_alone()
+    model, temperature = DistributedDataParallel(Model()), nn.Parameter(torch.tensor(1.0 + rank))
+    optimizer = adamw([*model.parameters(), temperature])
+    elastic = Elastic(model, optimizer, step=10**6 * rank, lighthouse=lighthouse)
+    until_all_have_joined(elastic, 2)
+    assert temperature.item() == 2
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("furthest", ["members", "checkpoint"])
+def test_a_newcomer_may_bring_pending_local_steps(rank, lighthouse, furthest):
+    shared = start_alone()
+    weight = nn.ParameterList([torch.full([1], 100.0 * rank)])
+    plain = torch.optim.SGD(weight.parameters(), 1)
+    optimizer = DistributedOptimizer(plain, dist.ReduceOp.AVG, sync_every=3)
+    weight[0].grad = -torch.ones(1)
+    if rank == 1:
+        optimizer.step()
+        shared.wait(["started"])
+    step = 10**6 * (rank == (furthest == "checkpoint"))
+    elastic = Elastic(weight, optimizer, step=step, lighthouse=lighthouse)
+    shared.set("started", "")
+    until_all_have_joined(elastic, 2)
+    for _ in range(3):
+        with elastic:
+            optimizer.step()
+    assert weight[0].item() == {"members": 3, "checkpoint": 104}[furthest]
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("backend", ["cpu:adasum,cuda:gloo", "cpu:gloo,cuda:adasum"])
+def test_half_a_group_is_refused(lighthouse, backend):
+    start_alone(backend=backend)
+    model = Model()
+    with pytest.raises(ValueError, match="for all devices"):
+        Elastic(model, adamw(model.parameters()), lighthouse=lighthouse)
 
 
 @pytest.mark.ranks(1)

@@ -22,8 +22,6 @@ SUSPECTS = re.compile(
     r"|recordOn\(.*;|::Work::synchronize\)"
 )
 NOT_STREAMS = ("self.synchronize()", "owner.synchronize()", "mesh->block()")
-# No test fails without these yet. Elastic waits for an aborted call's kernels before it goes on.
-UNPROVEN = {"replica.py": ["torch.cuda.synchronize(device)"]}
 
 
 class Mutation(NamedTuple):
@@ -91,6 +89,7 @@ MUTATIONS = [
         "self._scales.record_stream(torch.cuda.current_stream(self._scales.device))",
         "scales_outlast",
     ),
+    Mutation("replica.py", "torch.cuda.synchronize(device)", "dropped_steps_kernels"),
 ]
 
 
@@ -100,7 +99,7 @@ def check_list() -> None:
         text = path.read_text()
         for statement in listed:
             assert text.count(statement) == listed.count(statement), f"{path}: {statement}"
-        known = (*listed, *NOT_STREAMS, *UNPROVEN.get(path.name, []))
+        known = (*listed, *NOT_STREAMS)
         for line in filter(SUSPECTS.search, text.splitlines()):
             assert any(each in line for each in known), f"{path}: {line}"
 

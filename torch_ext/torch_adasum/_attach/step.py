@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torch_adasum import _compat
 from torch_adasum._attach.momentum import stretch_settings
 from torch_adasum._attach.pending import Pending
+from torch_adasum._closures import Arguments, Closure, wrap_closure
 
 # Takes what is pending, and gives the stretch.
 Measure = Callable[[Optimizer, Pending], float]
@@ -36,7 +37,7 @@ class _StretchedStep:
         self.pending, self.measure = pending, measure
         self._optimizer = optimizer
         self._restore = contextlib.ExitStack()
-        self._stepping = self._has_closure = False
+        self._stepping = False
         self._depth = 0  # a subclass's step() may run the hooks again, through its parent's
         self._stretch: float | None = None
         self._hooks = (
@@ -47,7 +48,7 @@ class _StretchedStep:
 
         @_compat.disable_compiler  # the settings change on every step
         def step(_: Optimizer, *arguments: Any, **keywords: Any) -> Any:
-            return self._step(plain_step, list(arguments), keywords)
+            return self._step(plain_step, arguments, keywords)
 
         @functools.wraps(plain_zero_grad)
         def zero_grad(*arguments: Any, **keywords: Any) -> None:
@@ -60,15 +61,8 @@ class _StretchedStep:
         vars(optimizer).update(step=MethodType(step, optimizer), zero_grad=zero_grad)
 
     def _step(
-        self, plain_step: Callable[..., Any], arguments: list[Any], keywords: dict[str, Any]
+        self, plain_step: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]
     ) -> Any:
-        self._has_closure = True
-        if arguments and callable(arguments[0]):
-            arguments[0] = functools.partial(self._run_closure, arguments[0])
-        elif keywords.get("closure") is not None:
-            keywords["closure"] = functools.partial(self._run_closure, keywords["closure"])
-        else:
-            self._has_closure = False
         _compat.optim.make_step_hooks_innermost(self._optimizer, *self._hooks)
         self._stepping, self._depth, self._stretch = True, 0, None
         try:
@@ -77,22 +71,27 @@ class _StretchedStep:
             self._stepping = False
             self._restore.close()
 
-    def _enter(self, *_: Any) -> None:
+    def _enter(
+        self, _: Optimizer, arguments: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> Arguments | None:
         if self.pending.reductions and not self._stepping:
             raise RuntimeError(
                 "adasum: this step() was taken from the optimizer before attach, so it cannot be "
                 "stretched. Call attach before whatever keeps or wraps optimizer.step."
             )
         self._depth += 1
-        if self._stepping and self._depth == 1 and not self._has_closure:
+        if not self._stepping or self._depth > 1:
+            return None
+        if (wrapped := wrap_closure(arguments, keywords, self._run_closure)) is None:
             self._begin()
+        return wrapped
 
     def _leave(self, *_: Any) -> None:
         self._depth -= 1
         if self._depth == 0:
             self._restore.close()
 
-    def _run_closure(self, closure: Callable[[], Any]) -> Any:
+    def _run_closure(self, closure: Closure) -> Any:
         self._restore.close()  # an optimizer may call it again
         loss = closure()
         self._begin()

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
+from torch_adasum import _compat
 from torch_adasum._elastic.lighthouse import Lighthouse, Quorum, Report, open_store
 from torch_adasum._elastic.pulse import Pulse
 from torch_adasum._elastic.replica import Replica
@@ -68,6 +69,11 @@ class Elastic:
             )
         self._step = self._furthest = whole_number("step", step, least=0)
         self._backend = registry.backend_of(None)
+        if not registry.serves_all_devices(_compat.c10d.default_group()):
+            raise ValueError(
+                "adasum: Elastic needs the backend 'adasum' for all devices, since another "
+                "backend's half of the group would not get the new members"
+            )
         self._replica = Replica(model, optimizer, {} if state is None else state)
         options = registry.spec_of(self._backend).options
         self._fingerprint = self._replica.fingerprint(connection.shared_settings(options))
@@ -151,7 +157,7 @@ class Elastic:
         self._failures.append(error.with_traceback(None))  # which would keep the step's tensors
 
     def _ask(self, votes: bool) -> Quorum:
-        """Leaves out the processes that do not fit the job."""
+        """Raises if this process does not fit the job."""
         quorum = self._lighthouse.ask(
             Report(self._fingerprint, self._step, self._lineage, self._whole, votes)
         )
@@ -160,13 +166,13 @@ class Elastic:
             self._lighthouse.leave()
             raise ValueError(
                 "adasum: this process cannot join the job at this lighthouse, from which it "
-                f"differs in {' and in '.join(unlike)}"
+                f"differs in {unlike[0]}"
             )
         self._furthest = max(self._furthest, job.step)
-        for process, report in list(quorum.reports.items()):
-            if report.fingerprint != self._fingerprint:
-                del quorum.reports[process]
         return quorum
+
+    def _fits(self, report: Report) -> bool:
+        return report.fingerprint == self._fingerprint
 
     def _vote_in_step(self) -> None:
         if self._inside:
@@ -175,7 +181,8 @@ class Elastic:
     def _vote(self) -> None:
         self._replica.wait_for_reductions()
         self._backend.throw_if_unusable()
-        if self._has_voted:  # for another optimizer
+        # For another optimizer. Only on a GPU can a peer that has failed have sent wrong data.
+        if self._has_voted and not self._replica.gpus:
             return
         try:
             reports = self._ask(votes=True).reports
@@ -185,7 +192,7 @@ class Elastic:
         if any(reports.get(member) != own for member in self._members):
             raise _Dropped("adasum: another rank did not finish this step")
         self._has_voted = True
-        self._must_regroup = len(reports) > len(self._members)
+        self._must_regroup = sum(map(self._fits, reports.values())) > len(self._members)
 
     def _regroup(self) -> None:
         if self._members:
@@ -205,6 +212,8 @@ class Elastic:
             quorum = self._ask(votes=False)
             if any(each.votes for each in quorum.reports.values()):
                 continue  # they have now seen us, and will be ready after their step
+            if not all(map(self._fits, quorum.reports.values())):
+                continue  # it is leaving, and must not count towards --min_replicas
             reminder.cancel()
             if list(quorum.reports) != self._members:
                 self._failures.clear()
@@ -242,11 +251,11 @@ class Elastic:
         self._replica.catch_up(source, behind)
         self._step, self._lineage, self._whole = best.step, quorum.name, True
         self._must_regroup = False
-        if rank == 0 and not best.lineage:
-            _log.warning("adasum: starting a job at step %d, with %d ranks", self._step, size)
-        elif rank == 0:
+        if rank == source and not best.lineage:
+            _log.warning("adasum: starting a job at step %d, in a world of %d", self._step, size)
+        elif rank == source:  # another may have missed a membership
             lost, new = len(before - {*self._members}), len({*self._members} - before)
             _log.warning(
-                "adasum: going on from step %d with %d ranks: %d lost, %d new",
+                "adasum: going on from step %d in a world of %d: %d lost, %d new",
                 *(self._step, size, lost, new),
             )

@@ -7,6 +7,7 @@ import torch
 from torch.optim import Optimizer
 
 from torch_adasum._optimizer import DistributedOptimizer, outer
+from torch_adasum._optimizer.stored_fields import KEY
 
 
 def _plain_ones(optimizer: Optimizer) -> list[Optimizer]:
@@ -42,12 +43,13 @@ class WholeState:
 
     optimizer: Optimizer
 
-    def state_dict(self) -> list[dict[str, Any]]:
-        return [each.state_dict() for each in _plain_ones(self.optimizer)]
+    def state_dict(self) -> dict[str, Any]:
+        return self.optimizer.state_dict()
 
-    def load_state_dict(self, states: list[dict[str, Any]]) -> None:
-        for plain, state in zip(_plain_ones(self.optimizer), states, strict=True):
-            plain.load_state_dict(state)
+    def load_state_dict(self, whole: dict[str, Any]) -> None:
+        self.optimizer.load_state_dict(whole)
+        states = [whole, whole.get(KEY, {}).get("outer")]
+        for plain, state in zip(_plain_ones(self.optimizer), states, strict=False):
             numbers = [number for group in state["param_groups"] for number in group["params"]]
             for number, parameter in zip(numbers, outer.parameters_of(plain), strict=True):
                 for name, sent in state["state"].get(number, {}).items():

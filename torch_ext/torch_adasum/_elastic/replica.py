@@ -13,9 +13,10 @@ from torch.optim import Optimizer
 from torch_adasum import _attach, _compat
 from torch_adasum._attach.checks import check_model, check_parts_can_change
 from torch_adasum._attach.model import find_parts
+from torch_adasum._closures import Arguments, Closure, wrap_closure
 from torch_adasum._elastic import transfer
 from torch_adasum._elastic.optimizer_state import GroupSettings, WholeState
-from torch_adasum._optimizer import DistributedOptimizer, loss_scale
+from torch_adasum._optimizer import DistributedOptimizer, loss_scale, outer
 
 
 class Replica:
@@ -51,14 +52,25 @@ class Replica:
             )
         if any(each.join_process_group is not dist.group.WORLD for each in self._ours):
             raise ValueError("adasum: a group whose members can change has no subgroups")
-        self._gpus = {each.device for each in model.parameters() if each.is_cuda}
+        self.gpus = {each.device for each in model.parameters() if each.is_cuda}
+
+    def _others(self) -> nn.Module:
+        """The tensors that an optimizer trains outside the model."""
+        known = set(self._model.parameters())
+        trained = [each for o in self._optimizers for each in outer.parameters_of(o)]
+        others = nn.Module()
+        for index, each in enumerate(each for each in trained if each not in known):
+            others.register_buffer(str(index), each)  # which need not be a Parameter
+        return others
 
     def fingerprint(self, settings: object) -> dict[str, str]:
         """Equal for replicas that can train together."""
-        parameters = self._model.named_parameters()
+        parameters = [*self._model.named_parameters(), *self._others().named_buffers()]
         facts = {
             "adasum's options or version": settings,
-            "the model's parameters": [(n, p.shape, p.dtype, p.is_cuda) for n, p in parameters],
+            "the parameters' names, shapes, dtypes or kind of device": [
+                (n, p.shape, p.dtype, p.is_cuda) for n, p in parameters
+            ],
             "the optimizers or their arguments": [
                 [(type(each).__name__, _attach.settings_of(each)) for each in self._optimizers],
                 [[len(group["params"]) for group in o.param_groups] for o in self._optimizers],
@@ -83,12 +95,12 @@ class Replica:
         return any(each._steps.count for each in self._ours)
 
     def wait_for_reductions(self) -> None:
-        if self._gpus:  # a stream runs on after a failure
+        if self.gpus:  # a stream runs on after a failure
             dist.barrier()
 
     def drop_step(self) -> None:
         """Once the group has let go of the gradients."""
-        for device in self._gpus:
+        for device in self.gpus:
             torch.cuda.synchronize(device)
         for ours in self._ours:
             ours._steps.discard()
@@ -106,7 +118,7 @@ class Replica:
         small = [self._state[name] for name in sorted(self._state, key=str)]
         kept: list[tuple[list[Any], bool]] = []
         if behind:
-            kept.append(([self._model, *optimizers], dist.get_rank() in behind))
+            kept.append(([self._model, self._others(), *optimizers], dist.get_rank() in behind))
         kept.append(([*map(GroupSettings, self._optimizers), *small], True))
         loads: list[tuple[Any, Any]] = []
         for owners, wanted in kept:
@@ -123,17 +135,14 @@ class Replica:
 
 def _before_step(
     vote: Callable[[], None], _: Optimizer, arguments: tuple[Any, ...], keywords: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+) -> Arguments | None:
     """A closure holds the backward pass, so the vote follows that."""
 
-    def voting(closure: Callable[[], Any]) -> Any:
+    def voting(closure: Closure) -> Any:
         loss = closure()
         vote()
         return loss
 
-    if len(arguments) > 1 and callable(arguments[1]):
-        return (arguments[0], partial(voting, arguments[1]), *arguments[2:]), keywords
-    if keywords.get("closure") is not None:
-        return arguments, keywords | {"closure": partial(voting, keywords["closure"])}
-    vote()
-    return None
+    if (wrapped := wrap_closure(arguments, keywords, voting)) is None:
+        vote()
+    return wrapped

@@ -52,6 +52,7 @@ def _make_backend(store: dist.Store, spec: GroupSpec) -> Any:
     _compat.c10d.set_timeout(options, spec.timeout)
     options.global_ranks_in_group = spec.global_ranks
     options.group_name = spec.name
+    options.split_from = None  # torch sets it for the group's other half, and all must then split
     # A call that is left behind may wait in the store, and a client serves one call at a time.
     with contextlib.suppress(RuntimeError):  # a store that is written in Python may have no clone()
         store = store.clone()

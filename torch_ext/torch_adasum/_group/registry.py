@@ -78,6 +78,10 @@ def is_adasum(group: dist.ProcessGroup) -> bool:
     return _find_backend(group) is not None
 
 
+def serves_all_devices(group: dist.ProcessGroup) -> bool:
+    return all(isinstance(each, C.Backend) for each in _compat.c10d.backends_of(group))
+
+
 def backend_of(group: dist.ProcessGroup | None) -> C.Backend:
     group = group or _compat.c10d.default_group()
     if (backend := _find_backend(group)) is None:

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from torch_adasum import _compat
+from torch_adasum._closures import Closure
 from torch_adasum._collectives import ADASUM, ReduceOp
 from torch_adasum._group.registry import backend_of
 from torch_adasum._optimizer import buffers as buffer_copies
@@ -26,8 +27,6 @@ from torch_adasum._optimizer.local_steps import LocalSteps
 from torch_adasum._optimizer.stored_fields import KEY, own_part, without_own
 from torch_adasum._options import whole_number
 from torch_adasum._reduction.channel import Channel, Tensors
-
-Closure = Callable[[], Any]
 
 
 def _wrapped(name: str) -> Any:
