@@ -114,6 +114,18 @@ def test_a_call_may_outlive_the_profiler(rank):
         assert total.tolist() == [2] * 4
 
 
+@pytest.mark.ranks(2)
+def test_a_call_may_end_under_a_profiler_of_all_threads(rank):
+    late(rank)
+    with torch.profiler.profile():
+        work = dist.all_reduce(total := torch.ones(4), async_op=True)
+    everywhere = torch.profiler._ExperimentalConfig(profile_all_threads=True)
+    with torch.profiler.profile(experimental_config=everywhere):
+        release()
+        work.wait()
+    assert total.tolist() == [2] * 4
+
+
 @pytest.mark.ranks(3)
 @pytest.mark.transports("shared", "gloo")
 def test_a_rank_that_is_late_on_every_step_is_named_once(rank):

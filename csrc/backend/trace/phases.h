@@ -30,16 +30,24 @@ class Phases {
     }
     const int64_t now = c10::getTime() / 1000;
     if (phase_ != nullptr) {
-      const c10::DebugInfoGuard guard(profiler_);
-      torch::autograd::profiler::reportBackendEventToActiveKinetoProfiler(
-          began_, now, -1, at::RecordScope::USER_SCOPE, c10::str("adasum:", call_, ":", phase_),
-          "adasum");
+      report(now);
     }
     phase_ = next;
     began_ = now;
   }
 
  private:
+  void report(int64_t ended) const {
+    const c10::DebugInfoGuard guard(profiler_);
+    try {
+      torch::autograd::profiler::reportBackendEventToActiveKinetoProfiler(
+          began_, ended, -1, at::RecordScope::USER_SCOPE, c10::str("adasum:", call_, ":", phase_),
+          "adasum");
+    } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch)
+      // Torch takes none once a profiler of all threads has started.
+    }
+  }
+
   const char* call_;
   Profiler profiler_;
   const char* phase_ = nullptr;
