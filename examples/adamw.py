@@ -1,6 +1,8 @@
 """Takes AdamW settings that work on one rank to many: as they are, with attach, and retuned.
 
 torchrun --standalone --nproc-per-node 8 examples/adamw.py
+
+It needs scikit-learn, for its data.
 """
 
 import torch

@@ -1,6 +1,8 @@
 """Trains one small network twice, at a single worker's learning rate: averaged, then with Adasum.
 
 torchrun --standalone --nproc-per-node 8 examples/digits.py
+
+It needs scikit-learn, for its data.
 """
 
 import torch

@@ -2,7 +2,7 @@
 
 torchrun --standalone --nproc-per-node 2 examples/local_steps.py
 
-Add `--checkpoint FOLDER` to save after each reduction, and to resume from there if it exists.
+Add `--checkpoint FOLDER` to save after each reduction, and to resume from the latest save there.
 """
 
 import argparse
@@ -32,9 +32,11 @@ optimizer = adasum.DistributedOptimizer(
 )
 state = {"model": model, "optimizer": optimizer, "steps": 0}
 if arguments.checkpoint:
-    if arguments.checkpoint.exists():
-        dcp.load(state, checkpoint_id=arguments.checkpoint)
-    optimizer.register_reduction_hook(lambda _: dcp.save(state, checkpoint_id=arguments.checkpoint))
+    if finished := sorted(arguments.checkpoint.glob("*/.metadata")):  # which is written last
+        dcp.load(state, checkpoint_id=finished[-1].parent)
+    optimizer.register_reduction_hook(
+        lambda _: dcp.save(state, checkpoint_id=arguments.checkpoint / f"{state['steps']:09}")
+    )
 
 
 def loss_on(x: torch.Tensor) -> torch.Tensor:

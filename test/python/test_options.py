@@ -84,6 +84,13 @@ def test_a_misspelt_variable_is_reported_with_the_nearest_right_one(monkeypatch,
     assert len(caught) == 1
 
 
+@pytest.mark.parametrize("name", ["ADASUM_TIMEOUT", "ADASUM_DEBUG"])
+def test_one_that_is_near_none_is_reported_with_all(monkeypatch, name):
+    monkeypatch.setenv(name, "1")
+    with pytest.warns(UserWarning, match=f"'{name}' is ignored; ours are ADASUM_ALGORITHM, "):
+        resolve(Options())
+
+
 def test_a_field_wins_over_its_variable(monkeypatch):
     monkeypatch.setenv("ADASUM_BLOCKING_WAIT", "1")
     assert resolve(Options(blocking_wait=False)).blocking_wait is False

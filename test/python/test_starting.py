@@ -19,7 +19,7 @@ from launch import mpirun, python
 from test_mpi import needs_mpi
 from test_shared_memory import segments
 from torch_adasum import ADASUM, _diagnosis, _launch, _rebuild
-from torch_adasum._group import launchers, mpi
+from torch_adasum._group import launchers, mpi, rendezvous
 from torch_adasum.bench import _check
 
 pytestmark = pytest.mark.transports("shared")
@@ -45,7 +45,9 @@ def test_the_check_under_mpirun_fails_on_a_misspelt_variable(tmp_path):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("fault", ["none", "result", "absent", "no sharing"])
+@pytest.mark.parametrize(
+    "fault", ["none", "result", "no rank 0", "no rank 1", "no sharing", "misspelt"]
+)
 def test_the_check_under_sruns_variables_names_what_is_wrong(rank, fault, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         ports = [free.getsockname()[1]]
@@ -58,8 +60,10 @@ def test_the_check_under_sruns_variables_names_what_is_wrong(rank, fault, tmp_pa
     os.environ.update(SLURM_PROCID=str(rank), SLURM_STEP_NUM_TASKS="2", SLURM_LOCALID=str(rank))
     os.environ.update(SLURM_STEP_NODELIST="n[1-2]", MASTER_PORT=str(ports[0]), PMI_RANK="0")
     os.environ.update(PMI_SIZE="2", PATH=str(scontrol.parent))
-    if (fault, rank) == ("absent", 1):
+    if fault == f"no rank {rank}":
         return
+    if (fault, rank) == ("misspelt", 1):
+        os.environ["ADASUM_RING"] = "1"
     lines = []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "stdout", SimpleNamespace(write=lines.append, flush=lambda: None))
@@ -69,16 +73,41 @@ def test_the_check_under_sruns_variables_names_what_is_wrong(rank, fault, tmp_pa
             patch.setattr(_check, "expected", lambda _, inputs, nodes: sum(inputs).double())
         if fault == "no sharing":
             patch.setattr(os, "readlink", lambda _: "another file")
-        status = _diagnosis.check(timedelta(seconds=1 if fault == "absent" else 50))
+        status = _diagnosis.check(timedelta(seconds=1 if "no rank" in fault else 50))
     dist.distributed_c10d._world.group_count = 0  # torch counts a world that it failed to make
     expected = {
-        "none": (0, "2, from srun's variables"),
+        "none": (0, "2, from SLURM_STEP_NUM_TASKS"),
         "result": (1, "FAILED: Adasum on cpu got"),
-        "absent": (1, "1/2 clients joined"),
+        "no rank 0": (1, "rank 0 did not come within 0:00:01"),
+        "no rank 1": (1, "ranks [1] did not join within 0:00:01"),
+        "misspelt": (1, "FAILED: on ranks [1], the variable 'ADASUM_RING'"),
         "no sharing": (0, "cannot share memory: rank 1: /proc/"),
     }[fault]
     assert status == expected[0]
-    assert rank == 1 or expected[1] in "".join(lines), lines
+    assert (rank == 1 and not lines) or expected[1] in "".join(lines), lines
+
+
+@needs_mpi
+def test_the_check_gives_up_on_a_rank_that_mpi_waits_for(tmp_path):
+    absent = [":", "-n", "1", "sleep", "300"]
+    result = mpirun(tmp_path, 1, *CHECK, "--timeout", "1s", *absent, check=False)
+    assert result.returncode == 1
+    assert "a rank did not come within 0:00:01" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("rank", "cause"), [("2", "WORLD_SIZE is only 2"), ("one", "RANK is 'one'")]
+)
+def test_the_check_refuses_an_impossible_rank(monkeypatch, capsys, rank, cause):
+    monkeypatch.setenv("RANK", rank)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert _diagnosis.check(timedelta(seconds=1)) == 1
+    assert cause in capsys.readouterr().err
+
+
+def test_a_rank_that_waits_in_vain_for_rank_0_says_so():
+    with pytest.raises(dist.DistStoreError, match="rank 0 did not join within"):
+        rendezvous.meet(dist.HashStore(), 1, 2, timedelta(seconds=0.1), {})
 
 
 @pytest.mark.ranks(1)

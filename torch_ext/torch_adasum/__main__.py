@@ -1,6 +1,7 @@
 """Prints what this build of torch-adasum has."""
 
 import argparse
+import contextlib
 import sys
 from datetime import timedelta
 
@@ -8,9 +9,10 @@ from torch_adasum import _diagnosis
 
 
 def seconds(text: str) -> timedelta:
-    if not 0 < (number := float(text.strip().lower().removesuffix("s"))) < 1e9:
-        raise ValueError
-    return timedelta(seconds=number)
+    with contextlib.suppress(ValueError):
+        if 1 <= (number := float(text.strip().lower().removesuffix("s"))) <= 86400:
+            return timedelta(seconds=number)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds from 1 to 86400")
 
 
 parser = argparse.ArgumentParser("python -m torch_adasum", description=__doc__)

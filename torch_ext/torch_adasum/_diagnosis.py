@@ -5,6 +5,7 @@ import platform
 import socket
 import subprocess
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from functools import partial
@@ -16,6 +17,7 @@ import torch.distributed as dist
 
 from torch_adasum import _launch
 from torch_adasum._group import mpi, nccl, registry
+from torch_adasum._group.launchers import LAUNCHERS
 from torch_adasum._group.store_server import serve_store
 from torch_adasum._native import BUILD, C, why_no_cuda
 from torch_adasum._options import misspelt_variables
@@ -54,22 +56,46 @@ def describe_build() -> list[str]:
 
 def check(timeout: timedelta) -> int:
     """Returns the exit status."""
-    if (launch := _launch.find()) is None:
+    try:
+        launch = _launch.find()
+    except ValueError as error:
+        sys.stderr.write(f"FAILED on {socket.gethostname()}: {error}\n")
+        return 1
+    if launch is None:
         return _check_this_host()
     say: Say = partial(print, flush=True) if launch.rank == 0 else lambda _: None
     say("\n".join(describe_build()))
     say(f"Python and system:   {platform.python_version()}, {platform.platform()}")
-    say(f"ranks:               {launch.size}, from {launch.launcher}'s variables")
+    say(f"ranks:               {launch.size}, from {LAUNCHERS[launch.launcher].size}")
     try:
         problems = _check_job(launch, timeout, say)
     except (OSError, RuntimeError, ValueError, subprocess.CalledProcessError) as error:
-        # The group is no way to tell rank 0.
-        sys.stderr.write(f"FAILED on rank {launch.rank} ({socket.gethostname()}): {error}\n")
+        _report_failure(launch, error)
         return 1
     say("\n".join(f"FAILED: {each}" for each in dict.fromkeys(problems)) or "All is well.")
     dist.barrier()  # a launcher ends rank 0 as soon as another has failed
     dist.destroy_process_group()
     return 1 if problems else 0
+
+
+def _report_failure(launch: _launch.Launch, cause: object) -> None:
+    """Each rank for itself, since the group is no way to tell rank 0."""
+    sys.stderr.write(f"FAILED on rank {launch.rank} ({socket.gethostname()}): {cause}\n")
+
+
+def _join(launch: _launch.Launch, timeout: timedelta) -> None:
+    def give_up() -> None:
+        _report_failure(launch, f"a rank did not come within {timeout}; MPI does not say which")
+        os._exit(1)
+
+    # Nothing else ends MPI's wait for its ranks.
+    deadline = threading.Timer(timeout.total_seconds(), give_up)
+    if launch.meets_over_mpi():
+        deadline.start()
+    try:
+        launch.init_process_group("adasum", timeout)
+    finally:
+        deadline.cancel()
 
 
 def _check_this_host() -> int:
@@ -91,7 +117,7 @@ def _check_this_host() -> int:
 
 def _check_job(launch: _launch.Launch, timeout: timedelta, say: Say) -> list[str]:
     gpu = launch.use_gpu() if torch.cuda.is_available() else None
-    launch.init_process_group("adasum", timeout)
+    _join(launch, timeout)
     backend = registry.backend_of(None)
     spec = registry.spec_of(backend)
     say(f"options:             {spec.options}")
@@ -100,7 +126,7 @@ def _check_job(launch: _launch.Launch, timeout: timedelta, say: Say) -> list[str
         differences = [line for line in place.build if line not in places[0].build]
         say(", ".join([f"rank {rank}: {place.host}", place.device, *map(_tidy, differences)]))
 
-    problems = [each for place in places for each in place.problems]
+    problems = _problems_of_ranks(places)
     say(f"CPU tensors: {_host_transport(backend, places)}")
     problems += _time_and_check(torch.device("cpu"), "gloo", timeout, say)
     if any(place.gpu for place in places):
@@ -112,6 +138,17 @@ def _check_job(launch: _launch.Launch, timeout: timedelta, say: Say) -> list[str
     return problems
 
 
+def _problems_of_ranks(places: list[Place]) -> list[str]:
+    ranks_with: dict[str, list[int]] = {}
+    for rank, place in enumerate(places):
+        for problem in place.problems:
+            ranks_with.setdefault(problem, []).append(rank)
+    return [
+        problem if len(ranks) == len(places) else f"on ranks {ranks}, {problem}"
+        for problem, ranks in ranks_with.items()
+    ]
+
+
 def _tidy(line: str) -> str:
     return " ".join(line.split())
 
@@ -120,7 +157,9 @@ def _place(gpu: torch.device | None) -> Place:
     problems = misspelt_variables()
     if gpu is None:
         cores = len(os.sched_getaffinity(0))
-        return Place(socket.gethostname(), f"CPU ({cores} cores)", None, describe_build(), problems)
+        return Place(
+            socket.gethostname(), f"CPU (cores: {cores})", None, describe_build(), problems
+        )
     if why_no_cuda():
         problems.append(f"there is a GPU, but the build has no CUDA support: {why_no_cuda()}")
     facts = torch.cuda.get_device_properties(gpu)
@@ -138,6 +177,8 @@ def _gather(own: Any) -> list[Any]:
 def _host_transport(backend: C.Backend, places: list[Place]) -> str:
     spec = registry.spec_of(backend)
     hosts = len({place.host for place in places})
+    if len(places) == 1:
+        return "no transport, since there is only one rank"
     if spec.options.transport == "mpi":
         return f"{mpi.library_name()}, since the transport is set to mpi"
     if not spec.options.shared_memory:

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from torch_adasum._group import mpi
 from torch_adasum._group.launchers import LAUNCHERS, in_srun
+from torch_adasum._options import whole_number
 
 
 @dataclass(frozen=True)
@@ -19,27 +20,52 @@ class Launch:
     size: int
     local_rank: int
 
-    def init_process_group(self, backend: str, timeout: timedelta | None = None) -> None:
-        dist.init_process_group(backend, self._url(), timeout, world_size=self.size, rank=self.rank)
+    def init_process_group(
+        self, backend: str, timeout: timedelta = dist.constants.default_pg_timeout
+    ) -> None:
+        if self.meets_over_mpi():
+            if not mpi.is_built():
+                raise RuntimeError(
+                    "adasum: this build has no MPI, so the ranks need MASTER_ADDR and MASTER_PORT"
+                )
+            url, store = "mpi://", None
+        elif os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+            url, store = "env://", None
+        else:
+            url, store = None, self._open_store(timeout)
+        dist.init_process_group(backend, url, timeout, self.size, self.rank, store)
+
+    def meets_over_mpi(self) -> bool:
+        has_address = {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()
+        return self.launcher not in ("torchrun", "srun") and not has_address
 
     def use_gpu(self) -> torch.device:
         device = torch.device("cuda", self.local_rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
         return device
 
-    def _url(self) -> str:
-        if self.launcher == "torchrun" or {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
-            return "env://"
+    def _open_store(self, timeout: timedelta) -> dist.Store:
+        """Torch's own way waits for all ranks, and cannot say which are missing."""
+        host, port = self._address()
+        try:
+            return dist.TCPStore(host, port, None, self.rank == 0, timeout, wait_for_workers=False)
+        except dist.DistNetworkError as error:
+            if self.rank == 0:
+                raise
+            raise RuntimeError(
+                f"adasum: rank 0 did not come within {timeout}, or cannot be reached at "
+                f"{host}:{port}"
+            ) from error
+
+    def _address(self) -> tuple[str, int]:
+        host, port = (os.environ.get(name, "").strip() for name in ("MASTER_ADDR", "MASTER_PORT"))
         if self.launcher == "srun":
             command = ["scontrol", "show", "hostnames", os.environ["SLURM_STEP_NODELIST"]]
-            first = os.environ.get("MASTER_ADDR") or subprocess.check_output(command, text=True)
-            port = os.environ.get("MASTER_PORT") or 20000 + int(os.environ["SLURM_JOB_ID"]) % 10000
-            return f"tcp://{first.split()[0]}:{port}"
-        if not mpi.is_built():
-            raise RuntimeError(
-                "adasum: this build has no MPI, so the ranks need MASTER_ADDR and MASTER_PORT"
-            )
-        return "mpi://"
+            host = host or subprocess.check_output(command, text=True).split()[0]
+            port = port or str(20000 + int(os.environ["SLURM_JOB_ID"]) % 10000)
+        if not host:
+            raise ValueError("adasum: MASTER_ADDR must name the host of rank 0")
+        return host, whole_number("MASTER_PORT", port)
 
 
 def find() -> Launch | None:
@@ -47,5 +73,9 @@ def find() -> Launch | None:
         rank, size, local_rank = map(os.environ.get, names)
         # Srun sets PMI's variables too.
         if rank and size and not (launcher == "MPICH" and not local_rank and in_srun()):
-            return Launch(launcher, int(rank), int(size), int(local_rank or rank))
+            own, count = whole_number(names.rank, rank, least=0), whole_number(names.size, size)
+            if own >= count:
+                raise ValueError(f"adasum: {names.rank} is {own}, but {names.size} is only {count}")
+            local = whole_number(names.local_rank, local_rank or own, least=0)
+            return Launch(launcher, own, count, local)
     return None

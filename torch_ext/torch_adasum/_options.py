@@ -2,8 +2,9 @@
 
 import difflib
 import os
+import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -89,6 +90,12 @@ class Options:
             setattr(self, field.name, _parse(field.name, field.name, getattr(self, field.name)))
 
 
+def _near(typed: str, names: Iterable[str]) -> list[str]:
+    """Those that look like it, or else that it may be short for."""
+    letters = re.compile(".*".join(map(re.escape, typed)))
+    return difflib.get_close_matches(typed, names, cutoff=0.5) or [*filter(letters.match, names)]
+
+
 def misspelt_variables() -> list[str]:
     """A complaint for each variable that seems meant for us, and is not ours."""
     known = [f"ADASUM_{name.upper()}" for name in _SETTINGS] + _BUILD_VARIABLES
@@ -97,8 +104,9 @@ def misspelt_variables() -> list[str]:
     for name in sorted(os.environ.keys() - known):
         first, _, rest = name.upper().replace("-", "_").removeprefix("TORCH_").partition("_")
         if first.startswith("ADASUM") or difflib.get_close_matches(first, ["ADASUM"], cutoff=0.82):
-            nearest = difflib.get_close_matches(first[6:] + rest, endings, cutoff=0)[0]
-            complaints.append(f"the variable {name!r} is ignored; did you mean {endings[nearest]}?")
+            near = _near(first[6:] + rest, endings)
+            hint = f"did you mean {endings[near[0]]}?" if near else f"ours are {', '.join(known)}"
+            complaints.append(f"the variable {name!r} is ignored; {hint}")
     return complaints
 
 

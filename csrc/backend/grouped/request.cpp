@@ -48,7 +48,7 @@ void checkTensor(const at::Tensor& tensor, size_t index, const Reduction& reduct
           (!tensor.is_complex() || floatingOnly || op == Op::Sum),
       "adasum: ", opName, " supports dense ",
       bitwise        ? "integer and bool"
-      : floatingOnly ? "float16, bfloat16, float32 and float64"
+      : floatingOnly ? "float16, bfloat16, float32, float64 and complex"
                      : "float16, bfloat16, float32, float64, integer and bool",
       " tensors, but tensor ", index, " is ",
       dense ? nameOf(tensor.scalar_type()) : (tensor.is_nested() ? "nested" : "sparse"));

@@ -26,7 +26,12 @@ def meet(
         generation = str(store.add("generation", 1))
     else:
         answer = f"answer/{rank}/{store.add(f'ticket/{rank}', 1)}"
-        store.wait([answer], timeout)
+        try:
+            store.wait([answer], timeout)
+        except dist.DistStoreError as error:
+            raise dist.DistStoreError(
+                f"adasum: the new group's rank 0 did not join within {timeout}"
+            ) from error
         generation = store.get(answer).decode()
     fresh = dist.PrefixStore(generation, store)
     fresh.set(f"{_OWN}/{rank}", json.dumps(own))
