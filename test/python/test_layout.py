@@ -14,6 +14,8 @@ def names_in(node):
             return [name], []
         case ast.Attribute(value=ast.Name(id="self"), attr=name, ctx=ast.Store()):
             return [name], []
+        case ast.Attribute(value=ast.Name(id="os")):
+            return [], []
         case ast.Attribute(attr=name):
             return [], [name]
         case ast.Call(func=ast.Name(id="getattr" | "hasattr"), args=[_, ast.Constant(name), *_]):
