@@ -3,7 +3,7 @@
 # Torch must stay as it was. Only what is committed takes part. Arguments choose among the ways.
 set -eu
 checkout=$(cd "$(dirname "$0")/.." && pwd)
-[ $# -gt 0 ] || set -- pip uv_pip uv_project conda_python conda_torch mpich open_mpi
+[ $# -gt 0 ] || set -- pip hidden_torch uv_pip uv_project conda_python conda_torch mpich open_mpi
 torch=${TORCH:-torch}
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
@@ -29,11 +29,21 @@ try() {
   echo "ok: $*"
 }
 
-# Makes the build one for another torch, and runs the command that the error gives.
+# Runs the command that the error gives, unless the build already fits.
+cure() {
+  if python -c 'import torch_adasum' 2>said; then
+    train
+  else
+    grep -e --no-build-isolation said >cure.sh
+    try sh cure.sh
+  fi
+}
+
+# Makes the build one for another torch first.
 try_the_cure() {
   sed -i 's/"torch": "/&0./' "$(python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')/torch_adasum/_build.json"
-  python -c 'import torch_adasum' 2>&1 | grep -e --no-build-isolation >cure.sh
-  try sh cure.sh
+  python -c 'import torch_adasum' 2>/dev/null && exit 1
+  cure
 }
 
 # Each way runs in a subshell, with an environment of this name first on its PATH.
@@ -59,6 +69,29 @@ with_pip() {
     try pip install --quiet --no-cache-dir "$package"
   done
   try_the_cure
+}
+
+# Pip's build cannot see the torch that will run it.
+with_hidden_torch() {
+  export ADASUM_CUDA=0
+  "${PYTHON:-python3}" -m venv --upgrade-deps empty
+  PATH=$work/empty/bin:$PATH
+  pip install --quiet "$torch" "$url"
+  cure
+
+  pip uninstall --quiet --yes torch-adasum
+  if ! pip install --quiet --no-cache-dir --use-feature=venv-isolation "$url" 2>said; then
+    sed -n "s|^ *pip: *\(.*\)SOURCE|\1 $url|p" said | head -1 >cure.sh
+    try sh cure.sh
+  fi
+  cure
+
+  pip uninstall --quiet --yes torch-adasum
+  "${PYTHON:-python3}" -m venv other
+  export PYTHONPATH="$(python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')"
+  PATH=$work/other/bin:$PATH
+  pip install --quiet "$url"  # from pip's cache of wheels, if the first line left one
+  cure
 }
 
 with_uv_pip() {
