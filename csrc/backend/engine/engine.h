@@ -1,8 +1,8 @@
 #pragma once
 
-#include "backend/trace/phases.h"
 #include "backend/engine/task.h"
 #include "backend/trace/lateness.h"
+#include "backend/trace/phases.h"
 #include "common/serial_queue.h"
 #include "kernels/cpu/cpu_device.h"
 

@@ -4,8 +4,8 @@
 
 #include "backend/device/fence.h"
 #include "backend/engine/errors.h"
-#include "backend/trace/flight_recorder.h"
 #include "backend/engine/interpreter.h"
+#include "backend/trace/flight_recorder.h"
 #include "common/clock.h"
 
 namespace adasum {
