@@ -17,14 +17,12 @@ from test_failures import captured_stderr
 from test_losses import CALLS
 from test_waiting import barrier_within, exchange, late, release, store
 from torch_adasum import ADASUM, DistributedOptimizer, grouped_all_reduce
-from torch_adasum._native import C
 
 pytestmark = pytest.mark.transports("shared")
 c10d = torch._C._distributed_c10d
 
 
 def make_calls_and_dump(rank, folder, skips):
-    C.forget_recorded_calls()  # of the worker's earlier tests
     x, y = torch.ones(3, 4), torch.ones(3, 4)
     for call in CALLS.values():
         call(x, y, rank)
@@ -39,13 +37,12 @@ def make_calls_and_dump(rank, folder, skips):
         store().set("failed", "")
     elif skips:
         store().wait(["failed"])
-    dump = pickle.loads(c10d._dump_fr_trace())
-    dump["entries"] = [each for each in dump["entries"] if "adasum_call" in each]
-    Path(folder, f"trace_{rank}").write_bytes(pickle.dumps(dump))
+    Path(folder, f"trace_{rank}").write_bytes(c10d._dump_fr_trace())
 
 
 @pytest.mark.parametrize("skips", [False, True])
 def test_torchs_analyser_finds_the_rank_that_skipped_a_call_and_no_other(workers, tmp_path, skips):
+    workers.stop()  # a recorder keeps the calls of earlier tests, which differ between workers
     workers.run(3, make_calls_and_dump, {"rank": None, "folder": tmp_path, "skips": skips})
     analyser = ["-m", "torch.distributed.flight_recorder.fr_trace", tmp_path, "--prefix", "trace_"]
     result = python(tmp_path.parent, *analyser)
