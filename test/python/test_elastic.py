@@ -147,9 +147,8 @@ def test_a_process_that_does_not_fit_is_refused_and_the_job_goes_on(rank, lighth
     model, optimizer, _ = attached_ddp(Model(hidden=7 + rank))
     if rank == 1:
         shared.wait(["started"])
-        with pytest.raises(
-            ValueError, match=r"cannot join the job.* in the parameters' names, shapes"
-        ):
+        cause = "the parameters' names, shapes, dtypes or kind of device"
+        with pytest.raises(ValueError, match=f"cannot join the job.* in {cause}$"):
             Elastic(model, optimizer, step=10**9, lighthouse=lighthouse)
         shared.set("refused", "")
         return

@@ -72,7 +72,7 @@ def check(timeout: timedelta) -> int:
     except (OSError, RuntimeError, ValueError, subprocess.CalledProcessError) as error:
         _report_failure(launch, error)
         return 1
-    say("\n".join(f"FAILED: {each}" for each in dict.fromkeys(problems)) or "All is well.")
+    say("\n".join(f"FAILED: {each}" for each in problems) or "All is well.")
     dist.barrier()  # a launcher ends rank 0 as soon as another has failed
     dist.destroy_process_group()
     return 1 if problems else 0
