@@ -103,10 +103,12 @@ def with_restarts() -> dict[str, float]:
 
 
 def with_elastic() -> dict[str, float]:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    rank = sys.executable, __file__, "--train", address, ""
-    with Job() as job:
+    with socket.socket() as holder, Job() as job:
+        # While it is bound, only a server that names this port can get it.
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{holder.getsockname()[1]}"
+        rank = sys.executable, __file__, "--train", address, ""
         job.start(
             *("torchft_lighthouse", "--bind", address, "--min_replicas", "1"),
             *("--heartbeat_timeout_ms", "1000"),

@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch._dynamo  # optimizers and DDP import it; forked workers now have it for free
 
+from launch import reserved_port
 from torch_adasum._group import mpi
 from workers import TRANSPORTS, MpiWorkers, Workers
 
@@ -41,6 +42,12 @@ def workers(request, pools):
     if request.param == "mpi" and not mpi.is_built():
         pytest.skip("this build has no MPI")
     return pools[request.param]
+
+
+@pytest.fixture
+def port():
+    with reserved_port() as port:
+        yield port
 
 
 @pytest.fixture

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -14,6 +13,7 @@ import torch.distributed as dist
 
 import reference
 from attached import RATE, Model, Simulation, adamw, attached_ddp, batch
+from launch import reserved_port
 from test_waiting import store
 from torch_adasum import DistributedOptimizer, Elastic
 
@@ -21,18 +21,17 @@ DECAY = 0.99
 
 
 @contextlib.contextmanager
-def running_lighthouse(min_replicas=1, port=0):
-    with socket.create_server(("127.0.0.1", port)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    program = [os.path.join(os.path.dirname(sys.executable), "torchft_lighthouse")]
-    options = ["--bind", address, "--min_replicas", str(min_replicas)]
-    with subprocess.Popen(
-        [*program, *options, "--heartbeat_timeout_ms", "1000"], stderr=subprocess.DEVNULL
-    ) as server:
-        try:
-            yield address
-        finally:
-            server.kill()
+def running_lighthouse(min_replicas=1):
+    program = os.path.join(os.path.dirname(sys.executable), "torchft_lighthouse")
+    options = ["--min_replicas", str(min_replicas), "--heartbeat_timeout_ms", "1000"]
+    with reserved_port() as port:
+        address = f"127.0.0.1:{port}"
+        command = [program, "--bind", address, *options]
+        with subprocess.Popen(command, stderr=subprocess.DEVNULL) as server:
+            try:
+                yield address
+            finally:
+                server.kill()
 
 
 def start_alone(timeout=60, backend="adasum"):

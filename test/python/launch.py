@@ -1,5 +1,7 @@
 """Runs programs as users do: in processes of their own, from a folder outside the checkout."""
 
+import contextlib
+import socket
 import subprocess
 import sys
 import textwrap
@@ -8,6 +10,18 @@ MPIRUN = [
     *("mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"),
     *("--mca", "btl", "self,vader", "--mca", "oob_tcp_if_include", "lo"),
 ]
+
+
+@contextlib.contextmanager
+def reserved_port():
+    """A port that was only found free may go to a test beside this one before its server starts.
+
+    Linux hands a bound port to nobody else, but lets a server with SO_REUSEADDR listen on it.
+    """
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
 
 
 def python(folder, *arguments, check=True, env=None, launcher=()):

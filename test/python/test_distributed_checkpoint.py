@@ -1,6 +1,7 @@
 """DistributedOptimizer with torch.distributed.checkpoint, in each way that people call it."""
 
 import copy
+import os
 import warnings
 
 import pytest
@@ -23,6 +24,7 @@ from torch.distributed.fsdp import fully_shard
 
 from reference import assert_same_on_all_ranks, bits
 from torch_adasum import DistributedOptimizer
+from torch_adasum._group.store_server import serve_store
 from training import (
     OPS,
     Network,
@@ -172,7 +174,11 @@ def test_dicts_that_the_user_gets_and_sets(folder, form):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("kind", ["thread", "process"])
-def test_training_goes_on_during_an_async_save(folder, kind):
+def test_training_goes_on_during_an_async_save(folder, kind, rank):
+    # Left to itself, torch picks a port seconds before the saving process listens on it.
+    server = serve_store("127.0.0.1") if rank == 0 else None
+    dist.broadcast_object_list(ports := [server and str(server.port)])
+    os.environ.update(DCP_USE_PREFIX_STORE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=ports[0])
     original, resumed = (make(sync_every=2, outer=nesterov)[:2] for make in (prepare, fresh))
     train(*original, range(3))
     at_the_save = copy.deepcopy(original)

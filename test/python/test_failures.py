@@ -246,11 +246,10 @@ def test_a_forked_child_cannot_take_its_parents_place(rank):
     assert tensor.tolist() == [1.25, 0.75]
 
 
-def test_nobody_is_called_missing_when_the_store_goes_with_rank_0(tmp_path):
+def test_nobody_is_called_missing_when_the_store_goes_with_rank_0(tmp_path, port):
     program = """
-        import os, socket, time, torch, torch.distributed as dist
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            address = f"tcp://127.0.0.1:{probe.getsockname()[1]}"
+        import os, sys, time, torch, torch.distributed as dist
+        address = f"tcp://127.0.0.1:{sys.argv[1]}"
         rank = 2 * (os.fork() == 0) + (os.fork() == 0)
         dist.init_process_group("adasum", address, rank=rank, world_size=4)
         dist.barrier()
@@ -265,7 +264,7 @@ def test_nobody_is_called_missing_when_the_store_goes_with_rank_0(tmp_path):
             except dist.DistBackendError as error:
                 os.write(1, f"{error}\\n".encode())
     """
-    errors = python(tmp_path, script(tmp_path, program)).stdout.splitlines()
+    errors = python(tmp_path, script(tmp_path, program), port).stdout.splitlines()
     assert len(errors) == 3
     assert not any("Missing" in each for each in errors), errors
 

@@ -1,7 +1,6 @@
 """What is particular to MPI. The rest of the suite runs over it too."""
 
 import os
-import socket
 from pathlib import Path
 
 import pytest
@@ -31,10 +30,8 @@ def test_the_benchmark_runs_under_mpirun(tmp_path):
 
 @needs_mpi
 @pytest.mark.parametrize("mpi4py_first", [True, False])
-def test_env_rendezvous_beside_mpi4py(tmp_path, mpi4py_first):
+def test_env_rendezvous_beside_mpi4py(tmp_path, mpi4py_first, port):
     pytest.importorskip("mpi4py")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     program = f"""
         import os, sys, torch, torch.distributed as dist, torch_adasum as adasum
         assert "torch_adasum._mpi" not in sys.modules

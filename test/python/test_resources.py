@@ -130,12 +130,8 @@ def test_a_group_that_is_never_used_costs_little_memory(rank):
 @pytest.mark.ranks(2)
 @pytest.mark.transports("shared", "mpi")
 @pytest.mark.parametrize("end", ["destroy", "abort"])
-def test_the_end_of_a_group_frees_the_store(rank, size, end):
+def test_the_end_of_a_group_frees_the_store(rank, size, end, port):
     outer = store()
-    if rank == 0:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            outer.set("port", str(probe.getsockname()[1]))
-    port = int(outer.get("port"))
     dist.barrier()
     dist.destroy_process_group()
 

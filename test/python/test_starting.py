@@ -48,17 +48,15 @@ def test_the_check_under_mpirun_fails_on_a_misspelt_variable(tmp_path):
 @pytest.mark.parametrize(
     "fault", ["none", "result", "no rank 0", "no rank 1", "no sharing", "misspelt"]
 )
-def test_the_check_under_sruns_variables_names_what_is_wrong(rank, fault, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        ports = [free.getsockname()[1]]
-    dist.broadcast_object_list(ports)
+def test_the_check_under_sruns_variables_names_what_is_wrong(rank, fault, tmp_path, port):
+    dist.barrier()
     dist.destroy_process_group()
     scontrol = tmp_path / str(rank) / "scontrol"
     scontrol.parent.mkdir()
     scontrol.write_text('#!/bin/sh\n[ "$3" = "n[1-2]" ] && echo 127.0.0.1 && echo 127.0.0.2')
     scontrol.chmod(0o700)
     os.environ.update(SLURM_PROCID=str(rank), SLURM_STEP_NUM_TASKS="2", SLURM_LOCALID=str(rank))
-    os.environ.update(SLURM_STEP_NODELIST="n[1-2]", MASTER_PORT=str(ports[0]), PMI_RANK="0")
+    os.environ.update(SLURM_STEP_NODELIST="n[1-2]", MASTER_PORT=str(port), PMI_RANK="0")
     os.environ.update(PMI_SIZE="2", PATH=str(scontrol.parent))
     if fault == f"no rank {rank}":
         return

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 from multiprocessing.connection import wait
 
 import pytest
@@ -48,6 +49,13 @@ def test_one_wrong_element_among_millions_is_noticed():
     result[-1] *= 1.25
     with pytest.raises(AssertionError, match=r"1 of 1000000 elements are wrong, first \[999999\]"):
         reference.assert_adasum(result, inputs)
+
+
+def test_a_reserved_port_stays_taken_before_and_after_its_server(port):
+    for _ in range(2):
+        with socket.socket() as other, pytest.raises(OSError, match="already in use"):
+            other.bind(("127.0.0.1", port))
+        socket.create_server(("127.0.0.1", port)).close()
 
 
 def skip():
