@@ -98,6 +98,21 @@ def test_abort_releases_a_wait(rank, name):
         shared.set("go", "")
 
 
+def interrupt_the_next_call(then=lambda: None):
+    calls = dist.group.WORLD._get_sequence_number_for_group
+    before = calls()
+
+    def interrupt():
+        while calls() == before:
+            time.sleep(0.01)
+        time.sleep(0.2)  # for it to get as far as its wait
+        os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(0.3)  # for that wait to look for signals
+        then()
+
+    threading.Thread(target=interrupt).start()
+
+
 @pytest.mark.ranks(2, timeout=3000)
 @pytest.mark.parametrize("async_op", [False, True])
 def test_ctrl_c_ends_a_wait(rank, async_op):
@@ -105,7 +120,7 @@ def test_ctrl_c_ends_a_wait(rank, async_op):
     late(rank)
     if rank == 0:
         signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
-        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+        interrupt_the_next_call()
         with pytest.raises(KeyboardInterrupt):
             dist.all_reduce(torch.ones(2), op=ADASUM, async_op=async_op).wait()
         dist.group.WORLD.abort()
@@ -116,11 +131,12 @@ def test_ctrl_c_ends_a_wait(rank, async_op):
 def test_a_users_own_signal_handler_runs_after_the_call(rank):
     tensor, seen = torch.tensor([1.0, rank]), []
     before = signal.signal(signal.SIGINT, lambda *_: seen.append(tensor.tolist()))
-    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
     dist.barrier()
-    time.sleep(0.6 * rank)
+    late(rank)
+    if rank == 0:
+        interrupt_the_next_call(then=release)
     dist.all_reduce(tensor, op=ADASUM)
-    while not seen:
+    while rank == 0 and not seen:
         time.sleep(0.01)
     signal.signal(signal.SIGINT, before)
     assert tensor.tolist() == [1.25, 0.75]

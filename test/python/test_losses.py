@@ -4,11 +4,11 @@ import itertools
 import os
 import random
 import re
+import select
 import signal
 import subprocess
 import threading
 import time
-from pathlib import Path
 
 import pytest
 import torch
@@ -180,10 +180,9 @@ def send_to_the_dead(rank):
     if rank == 1:
         store().set("process", str(os.getpid()))
         os.kill(os.getpid(), signal.SIGKILL)
-    process = store().get("process").decode()
-    while "zombie" not in Path(f"/proc/{process}/status").read_text():
-        time.sleep(0.01)
-    time.sleep(0.1)  # for Gloo to hear of it
+    # It shows as a zombie before its last thread has ended, which is when its sockets close.
+    select.select([os.pidfd_open(int(store().get("process")))], [], [])
+    time.sleep(1)  # for Gloo to hear of it
     with pytest.raises(dist.DistBackendError, match="Missing: rank 1"):
         dist.send(torch.ones(100), 1)
 

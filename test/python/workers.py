@@ -51,12 +51,20 @@ def forget_meshes():
     _redistribute.clear_redistribute_planner_cache()
 
 
+def meet(store, name, rank, size):
+    store.set(f"{name} {rank}", "")
+    store.wait([f"{name} {peer}" for peer in range(size)])
+
+
 def run_job(module, name, arguments, rank, size, path, backend, timeout, options, transport):
+    function = getattr(importlib.import_module(module), name)
     torch.manual_seed(rank)
     torch.set_num_threads(1)
     environment, excepthook = dict(os.environ), sys.excepthook
     os.environ.update(TRANSPORTS[transport])
     store = dist.FileStore(path, size)
+    if timeout < SECONDS_FOR_A_TEST:  # a short one would run out while a peer still imports
+        meet(store, "started", rank, size)
     dist.init_process_group(
         backend,
         store=store,
@@ -66,11 +74,10 @@ def run_job(module, name, arguments, rank, size, path, backend, timeout, options
         pg_options=adasum.Options(**options) if options else None,
     )
     # Gloo fails to connect if a peer has already run its test and left.
-    store.set(f"connected {rank}", "")
-    store.wait([f"connected {peer}" for peer in range(size)])
+    meet(store, "connected", rank, size)
     del store
     try:
-        outcome = "ok", getattr(importlib.import_module(module), name)(**arguments)
+        outcome = "ok", function(**arguments)
     except pytest.skip.Exception as skip:
         outcome = "skip", str(skip)
     if dist.is_initialized():
