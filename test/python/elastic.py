@@ -3,9 +3,11 @@
 import contextlib
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
+import time
 from datetime import timedelta
 
 import torch
@@ -20,6 +22,11 @@ from torch_adasum import DistributedOptimizer, Elastic
 DECAY = 0.99
 
 
+def is_listening(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0
+
+
 @contextlib.contextmanager
 def running_lighthouse(min_replicas=1):
     program = os.path.join(os.path.dirname(sys.executable), "torchft_lighthouse")
@@ -29,6 +36,9 @@ def running_lighthouse(min_replicas=1):
         command = [program, "--bind", address, *options]
         with subprocess.Popen(command, stderr=subprocess.DEVNULL) as server:
             try:
+                while not is_listening(port):  # it loads torch first, which can take long
+                    assert server.poll() is None, "the lighthouse has ended"
+                    time.sleep(0.05)
                 yield address
             finally:
                 server.kill()

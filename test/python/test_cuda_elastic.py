@@ -26,7 +26,7 @@ from torch_adasum._group.store_server import serve_store
 pytestmark = [*ON_GPU, needs_reconfigure]
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def lighthouse():
     pytest.importorskip("torchft")
     with running_lighthouse() as address:

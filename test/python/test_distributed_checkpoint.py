@@ -172,7 +172,7 @@ def test_dicts_that_the_user_gets_and_sets(folder, form):
     assert_go_on_alike(original, resumed)
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(2, limit=200)  # a new process loads torch
 @pytest.mark.parametrize("kind", ["thread", "process"])
 def test_training_goes_on_during_an_async_save(folder, kind, rank):
     # Left to itself, torch picks a port seconds before the saving process listens on it.

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from launch import python, script, torchrun
 from test_waiting import CALLS, exchange, late, release, store
 from torch_adasum import ADASUM, Options, grouped_all_reduce
+from training import collectives_so_far
 
 
 def lose_rank_1(rank, how, calls_it_makes):
@@ -99,11 +100,10 @@ def test_abort_releases_a_wait(rank, name):
 
 
 def interrupt_the_next_call(then=lambda: None):
-    calls = dist.group.WORLD._get_sequence_number_for_group
-    before = calls()
+    before = collectives_so_far()
 
     def interrupt():
-        while calls() == before:
+        while collectives_so_far() == before:
             time.sleep(0.01)
         time.sleep(0.2)  # for it to get as far as its wait
         os.kill(os.getpid(), signal.SIGINT)
