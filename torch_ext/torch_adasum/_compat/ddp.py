@@ -18,6 +18,19 @@ def hook_name(ddp: Any) -> str | None:
     return ddp._get_ddp_logging_data().get("comm_hook")  # type: ignore[no-any-return]
 
 
+def settings(ddp: Any) -> list[object]:
+    """All that decides which calls it makes, and what is in them."""
+    logged = ddp._get_ddp_logging_data()
+    names = [
+        "comm_hook",
+        "bucket_sizes",
+        "bucket_cap_bytes",
+        "find_unused_parameters",
+        "broadcast_buffers",
+    ]
+    return [*map(logged.get, names), [each.requires_grad for each in parameters(ddp)]]
+
+
 def restart(ddp: Any) -> None:
     """Ends a backward pass that failed, and gives old and new ranks the same buckets."""
     ddp._update_process_group(ddp.process_group)

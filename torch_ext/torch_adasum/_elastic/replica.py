@@ -34,10 +34,12 @@ class Replica:
         for name, each in state.items():
             if not (hasattr(each, "state_dict") and hasattr(each, "load_state_dict")):
                 raise TypeError(f"adasum: state[{name!r}] needs state_dict and load_state_dict")
-        self._state = dict(state)
+        self._state = {name: state[name] for name in sorted(state, key=str)}
 
         self._ours = [each for each in self._optimizers if isinstance(each, DistributedOptimizer)]
-        parts = find_parts(model)
+        modules = [each for each in self._state.values() if isinstance(each, nn.Module)]
+        self._modules = nn.ModuleList([model, *modules])
+        parts = find_parts(self._modules)
         if not parts and len(self._ours) < len(self._optimizers):
             raise ValueError(
                 "adasum: this model is not data-parallel, so the ranks would train apart. Give "
@@ -52,7 +54,23 @@ class Replica:
             )
         if any(each.join_process_group is not dist.group.WORLD for each in self._ours):
             raise ValueError("adasum: a group whose members can change has no subgroups")
-        self.gpus = {each.device for each in model.parameters() if each.is_cuda}
+        self._check_all_is_reduced({each for part in parts for each in part.parameters})
+        tensors = [*self._modules.parameters(), *self._modules.buffers(), *self._others().buffers()]
+        self.gpus = {each.device for each in tensors if each.is_cuda}
+
+    def _check_all_is_reduced(self, by_ddp: set[torch.Tensor]) -> None:
+        """A DDP that we do not know of would have other buckets on a newcomer."""
+        for optimizer in self._optimizers:
+            strays = [
+                p for p in outer.parameters_of(optimizer) if p.requires_grad and p not in by_ddp
+            ]
+            if strays and optimizer not in self._ours:
+                raise ValueError(
+                    f"adasum: {len(strays)} of this {type(optimizer).__name__}'s parameters are in "
+                    "no DDP that Elastic was given, so the ranks would train apart. Give it all "
+                    "the models, each under DDP, in an nn.ModuleList, or train those parameters "
+                    "with a DistributedOptimizer."
+                )
 
     def _others(self) -> nn.Module:
         """The tensors that an optimizer trains outside the model."""
@@ -71,12 +89,14 @@ class Replica:
             "the parameters' names, shapes, dtypes or kind of device": [
                 (n, p.shape, p.dtype, p.is_cuda) for n, p in parameters
             ],
+            "the buffers": [(n, b.shape, b.dtype) for n, b in self._model.named_buffers()],
+            "DDP's hook, arguments or frozen parameters": [*map(_compat.ddp.settings, self._ddps)],
             "the optimizers or their arguments": [
                 [(type(each).__name__, _attach.settings_of(each)) for each in self._optimizers],
                 [[len(group["params"]) for group in o.param_groups] for o in self._optimizers],
-                [each._settings(each._parameters()) for each in self._ours],
+                [(type(o._optimizer).__name__, o._settings(o._parameters())) for o in self._ours],
             ],
-            "the names in state": sorted(map(str, self._state)),
+            "the names in state": [*map(str, self._state)],
         }
         return {
             name: hashlib.sha256(repr(value).encode()).hexdigest()[:16]
@@ -104,22 +124,26 @@ class Replica:
             torch.cuda.synchronize(device)
         for ours in self._ours:
             ours._steps.discard()
+        self._clear_gradients()
         for each in self._optimizers:
-            each.zero_grad()
             loss_scale.discard(each)
         for scaler in self._state.values():
             if isinstance(scaler, torch.amp.GradScaler):
                 _compat.optim.restart_scaler(scaler)
 
+    def _clear_gradients(self) -> None:
+        self._modules.zero_grad()
+        for each in self._optimizers:
+            each.zero_grad()
+
     def catch_up(self, source: int, behind: list[int]) -> None:
         """All ranks call it. If the group fails meanwhile, nothing has changed."""
         optimizers = [WholeState(each) for each in self._optimizers]
-        # A dropped step may have moved the small things on some ranks only.
-        small = [self._state[name] for name in sorted(self._state, key=str)]
         kept: list[tuple[list[Any], bool]] = []
         if behind:
             kept.append(([self._model, self._others(), *optimizers], dist.get_rank() in behind))
-        kept.append(([*map(GroupSettings, self._optimizers), *small], True))
+        # A dropped step may have moved the small things on some ranks only.
+        kept.append(([*map(GroupSettings, self._optimizers), *self._state.values()], True))
         loads: list[tuple[Any, Any]] = []
         for owners, wanted in kept:
             states = [each.state_dict() for each in owners] if dist.get_rank() == source else None
@@ -129,6 +153,7 @@ class Replica:
             _compat.ddp.restart(ddp)
         for each in self._optimizers:
             _attach.forget_reductions(each)
+        self._clear_gradients()  # an optimizer steps on a gradient of zero, and a newcomer has none
         for owner, state in loads:
             owner.load_state_dict(state)
 
