@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import select
 import signal
 import sys
 import threading
@@ -18,8 +19,9 @@ from gpus import ON_GPU, needs_simulator, simulator, use_gpu
 from launch import script, torchrun
 from test_cuda_waiting import CALLS, warm_up, with_late_peer
 from test_losses import call_until_a_loss, in_parts, report, trial
-from test_waiting import late, release
+from test_waiting import late, release, store
 from torch_adasum import ADASUM, Options, grouped_all_reduce
+from torch_adasum._group.store_server import serve_store
 
 pytestmark = ON_GPU
 
@@ -170,15 +172,20 @@ def test_a_connection_that_was_not_foreseen_ends_in_an_abort_and_not_a_hang(tmp_
     assert "ncclCommAbort while another thread is inside" in result.stderr
 
 
-def lose_rank_0_before_nccl_starts(rank):
-    use_gpu()
-    server = dist.TCPStore("127.0.0.1", 0, is_master=True) if rank == 1 else None
+def start_anew_with_the_store_on(host, rank):
+    server = serve_store("127.0.0.1") if rank == host else None
     ports = [server and server.port]
-    dist.broadcast_object_list(ports, 1, device=torch.device("cpu"))
+    dist.broadcast_object_list(ports, host, device=torch.device("cpu"))
     dist.destroy_process_group()
-    client = dist.TCPStore("127.0.0.1", ports[0])
+    client = dist.TCPStore("127.0.0.1", ports[0], timeout=timedelta(seconds=NEVER))
     dist.init_process_group("adasum", store=client, rank=rank, world_size=2)
     dist.barrier()
+    return server, client
+
+
+def lose_rank_0_before_nccl_starts(rank):
+    use_gpu()
+    _server, client = start_anew_with_the_store_on(1, rank)
     if rank == 0:
         die()
     with pytest.raises(dist.DistBackendError, match="Missing: rank 0"):
@@ -189,6 +196,22 @@ def lose_rank_0_before_nccl_starts(rank):
 
 def test_a_call_that_is_left_behind_does_not_block_the_store(workers):
     workers.run(2, lose_rank_0_before_nccl_starts, {"rank": None}, victim=0)
+
+
+def lose_the_store_before_nccl_starts(rank):
+    use_gpu()
+    shared = store()
+    shared.set(f"process {rank}", str(os.getpid()))
+    _stores = start_anew_with_the_store_on(0, rank)
+    if rank == 0:
+        die()
+    select.select([os.pidfd_open(int(shared.get("process 0")))], [], [])
+    with pytest.raises(dist.DistBackendError):
+        dist.all_reduce(torch.ones(1, device="cuda"))
+
+
+def test_a_first_call_does_not_wait_for_a_store_that_has_gone(workers):
+    workers.run(2, lose_the_store_before_nccl_starts, {"rank": None}, victim=0)
 
 
 def never_come(rank, name, watchdog):

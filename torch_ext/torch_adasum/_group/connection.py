@@ -62,7 +62,7 @@ def connect(
         store=store,
         library=library,
         transport=transport,
-        make_nccl=partial(nccl.make, store, spec) if nccl.is_chosen(options) else None,
+        make_nccl=nccl.prepare(store, spec) if nccl.is_chosen(options) else None,
         split=partial(_split, spec),
         node_of_rank=spec.nodes,
         timeout=spec.timeout,

@@ -4,6 +4,8 @@ import contextlib
 import copy
 import ctypes
 import os
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,7 +33,18 @@ def is_options(options: object) -> bool:
     return dist.is_nccl_available() and isinstance(options, dist.ProcessGroupNCCL.Options)
 
 
-def make(store: dist.Store, spec: GroupSpec) -> C.NcclParts:
+def prepare(store: dist.Store, spec: GroupSpec) -> Callable[[], C.NcclParts]:
+    """Returns what makes it, at the first call on a GPU."""
+    # A call that is left behind may wait in the store, and a client serves one call at a time.
+    # By that first call the server may have gone, and a new client would retry until its timeout.
+    with contextlib.suppress(RuntimeError):  # a store that is written in Python may have no clone()
+        store = store.clone()
+    if spec.can_change:
+        store.set_timeout(spec.timeout)  # it has the meeting's
+    return partial(_make, dist.PrefixStore("nccl", store), spec)
+
+
+def _make(store: dist.Store, spec: GroupSpec) -> C.NcclParts:
     backend = _make_backend(store, spec)
     return C.NcclParts(backend, _compat.c10d.communicator_of(backend), _addresses())
 
@@ -53,10 +66,6 @@ def _make_backend(store: dist.Store, spec: GroupSpec) -> Any:
     options.global_ranks_in_group = spec.global_ranks
     options.group_name = spec.name
     options.split_from = None  # torch sets it for the group's other half, and all must then split
-    # A call that is left behind may wait in the store, and a client serves one call at a time.
-    with contextlib.suppress(RuntimeError):  # a store that is written in Python may have no clone()
-        store = store.clone()
-    store = dist.PrefixStore("nccl", store)
     # Read once, by this constructor: it then starts no watchdog, which would end the process where
     # ours raises an error. We never call the wait() that it also changes.
     with variable_set("TORCH_NCCL_BLOCKING_WAIT", "1"):

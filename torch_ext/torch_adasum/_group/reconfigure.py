@@ -80,13 +80,10 @@ def replace_members(
         names_missing=names_missing,
     )
 
-    def connect() -> tuple[C.Membership, GroupSpec]:
-        connected = connection.connect(store := open_store(), spec, timeout)
-        store.set_timeout(spec.timeout)  # NCCL waits in it when it first connects
-        return connected
-
     try:
-        membership, met = on_helper(connect, 2 * timeout)
+        membership, met = on_helper(
+            lambda: connection.connect(open_store(), spec, timeout), 2 * timeout
+        )
     except TimeoutError:
         raise dist.DistBackendError(
             f"adasum: the new members did not connect within {2 * timeout}"
