@@ -7,6 +7,7 @@ import shlex
 import socket
 import subprocess
 import sys
+import threading
 from datetime import timedelta
 from types import SimpleNamespace
 
@@ -15,11 +16,12 @@ import torch
 import torch.distributed as dist
 
 from attached import Simulation, attached_ddp, train
-from launch import mpirun, python
+from launch import mpirun, python, script
 from test_mpi import needs_mpi
 from test_shared_memory import segments
 from torch_adasum import ADASUM, _diagnosis, _launch, _rebuild
 from torch_adasum._group import launchers, mpi, rendezvous
+from torch_adasum._group.store_server import serve_store
 from torch_adasum.bench import _check
 
 pytestmark = pytest.mark.transports("shared")
@@ -106,6 +108,38 @@ def test_the_check_refuses_an_impossible_rank(monkeypatch, capsys, rank, cause):
 def test_a_rank_that_waits_in_vain_for_rank_0_says_so():
     with pytest.raises(dist.DistStoreError, match="rank 0 did not join within"):
         rendezvous.meet(dist.HashStore(), 1, 2, timedelta(seconds=0.1), {})
+
+
+@pytest.mark.parametrize("then", ["stays", "leaves"])
+def test_so_does_one_whose_rank_0_waits_in_vain(then):
+    servers = [serve_store("127.0.0.1")]
+    client = dist.TCPStore("127.0.0.1", servers[0].port)
+    client.set("answer/2/1", "7")
+
+    def leave():
+        servers[0].wait(["7/card/2"])
+        servers.clear()
+
+    if then == "leaves":
+        threading.Thread(target=leave).start()
+    with pytest.raises(dist.DistError, match="ranks did not all join"):
+        rendezvous.meet(client, 2, 3, timedelta(seconds=30 if then == "leaves" else 1), {})
+
+
+@needs_mpi
+def test_the_check_blames_no_absent_rank_for_a_slow_connection(tmp_path):
+    program = """
+        import datetime, time, torch, torch_adasum._diagnosis as diagnosis
+        from torch_adasum._group import gloo, mpi
+        def connect(store, rank, hosts, timeout, *_):
+            time.sleep(timeout.total_seconds() + 0.5)
+            raise RuntimeError("the packets were dropped")
+        gloo.connect = connect
+        mpi.rank()
+        diagnosis.check(datetime.timedelta(seconds=2))
+    """
+    said = mpirun(tmp_path, 1, script(tmp_path, program), check=False).stderr
+    assert "the packets were dropped" in said
 
 
 @pytest.mark.ranks(1)

@@ -83,17 +83,16 @@ def _report_failure(launch: _launch.Launch, cause: object) -> None:
     sys.stderr.write(f"FAILED on rank {launch.rank} ({socket.gethostname()}): {cause}\n")
 
 
-def _join(launch: _launch.Launch, timeout: timedelta) -> None:
+def _await_mpis_ranks(launch: _launch.Launch, timeout: timedelta) -> None:
     def give_up() -> None:
         _report_failure(launch, f"a rank did not come within {timeout}; MPI does not say which")
         os._exit(1)
 
     # Nothing else ends MPI's wait for its ranks.
     deadline = threading.Timer(timeout.total_seconds(), give_up)
-    if launch.meets_over_mpi():
-        deadline.start()
+    deadline.start()
     try:
-        launch.init_process_group("adasum", timeout)
+        mpi.gather_hosts()
     finally:
         deadline.cancel()
 
@@ -117,7 +116,9 @@ def _check_this_host() -> int:
 
 def _check_job(launch: _launch.Launch, timeout: timedelta, say: Say) -> list[str]:
     gpu = launch.use_gpu() if torch.cuda.is_available() else None
-    _join(launch, timeout)
+    if launch.meets_over_mpi() and mpi.is_built():
+        _await_mpis_ranks(launch, timeout)
+    launch.init_process_group("adasum", timeout)
     backend = registry.backend_of(None)
     spec = registry.spec_of(backend)
     say(f"options:             {spec.options}")

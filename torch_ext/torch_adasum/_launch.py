@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from torch_adasum._group import mpi
+from torch_adasum._group.helper_thread import on_helper
 from torch_adasum._group.launchers import LAUNCHERS, in_srun
 from torch_adasum._options import whole_number
 
@@ -47,11 +48,11 @@ class Launch:
     def _open_store(self, timeout: timedelta) -> dist.Store:
         """Torch's own way waits for all ranks, and cannot say which are missing."""
         host, port = self._address()
-        try:
-            return dist.TCPStore(host, port, None, self.rank == 0, timeout, wait_for_workers=False)
-        except dist.DistNetworkError as error:
-            if self.rank == 0:
-                raise
+        if self.rank == 0:
+            return dist.TCPStore(host, port, None, True, timeout, wait_for_workers=False)
+        try:  # left alone, it tries again after its timeout
+            return on_helper(lambda: dist.TCPStore(host, port, timeout=timeout), timeout)
+        except (TimeoutError, dist.DistNetworkError) as error:
             raise RuntimeError(
                 f"adasum: rank 0 did not come within {timeout}, or cannot be reached at "
                 f"{host}:{port}"

@@ -59,6 +59,12 @@ def rank() -> int:
     return _start()[0]
 
 
+def gather_hosts() -> list[str]:
+    """By rank. It waits without end for a rank that does not come."""
+    _start()
+    return list(_module().all_gather(socket.gethostname()))
+
+
 def connect(ranks: list[int], name: str) -> tuple[Any, C.Transport]:
     if len(set(ranks)) < len(ranks):
         raise RuntimeError(
@@ -76,7 +82,7 @@ def rendezvous(
     """Rank 0 opens a store on a free port, and tells the others over MPI."""
     own, size = _start()
     mpi = _module()
-    hosts = mpi.all_gather(socket.gethostname())
+    hosts = gather_hosts()
     host = "127.0.0.1" if len(set(hosts)) == 1 else os.environ.get("MASTER_ADDR") or hosts[0]
     if own == 0:
         store = serve_store(host, everywhere=len(set(hosts)) > 1, timeout=timeout)

@@ -40,7 +40,12 @@ def meet(
         _answer_tickets(store, generation, size, timeout)
         everyones = [json.loads(fresh.get(f"{_OWN}/{peer}")) for peer in range(size)]
         fresh.set(_ALL, json.dumps(everyones))
-    fresh.wait([_ALL], timeout)
+    try:
+        fresh.wait([_ALL], timeout)
+    except (dist.DistStoreError, dist.DistNetworkError) as error:  # rank 0 may have served it
+        raise type(error)(
+            "adasum: the new group's ranks did not all join. If rank 0 lives, its error names them."
+        ) from error
     return fresh, json.loads(fresh.get(_ALL))
 
 
