@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch._dynamo  # optimizers and DDP import it; forked workers now have it for free
 
-from launch import reserved_port
+from launch import reserved_port, running_lighthouse
 from torch_adasum._group import mpi
 from workers import TRANSPORTS, MpiWorkers, Workers
 
@@ -48,6 +48,13 @@ def workers(request, pools):
 def port():
     with reserved_port() as port:
         yield port
+
+
+@pytest.fixture(scope="module")
+def lighthouse():
+    pytest.importorskip("torchft")
+    with running_lighthouse() as address:
+        yield address
 
 
 @pytest.fixture

@@ -1,13 +1,8 @@
 """A job under Elastic whose processes come and go, and its reference."""
 
-import contextlib
 import os
 import signal
-import socket
-import subprocess
-import sys
 import threading
-import time
 from datetime import timedelta
 
 import torch
@@ -15,33 +10,10 @@ import torch.distributed as dist
 
 import reference
 from attached import RATE, Model, Simulation, adamw, attached_ddp, batch
-from launch import reserved_port
 from test_waiting import store
 from torch_adasum import DistributedOptimizer, Elastic
 
 DECAY = 0.99
-
-
-def is_listening(port):
-    with socket.socket() as client:
-        return client.connect_ex(("127.0.0.1", port)) == 0
-
-
-@contextlib.contextmanager
-def running_lighthouse(min_replicas=1):
-    program = os.path.join(os.path.dirname(sys.executable), "torchft_lighthouse")
-    options = ["--min_replicas", str(min_replicas), "--heartbeat_timeout_ms", "1000"]
-    with reserved_port() as port:
-        address = f"127.0.0.1:{port}"
-        command = [program, "--bind", address, *options]
-        with subprocess.Popen(command, stderr=subprocess.DEVNULL) as server:
-            try:
-                while not is_listening(port):  # it loads torch first, which can take long
-                    assert server.poll() is None, "the lighthouse has ended"
-                    time.sleep(0.05)
-                yield address
-            finally:
-                server.kill()
 
 
 def start_alone(timeout=60, backend="adasum"):

@@ -1,10 +1,12 @@
 """Runs programs as users do: in processes of their own, from a folder outside the checkout."""
 
 import contextlib
+import os
 import socket
 import subprocess
 import sys
 import textwrap
+import time
 
 MPIRUN = [
     *("mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"),
@@ -50,3 +52,25 @@ def script(folder, text):
     path = folder / "script.py"
     path.write_text(textwrap.dedent(text))
     return path
+
+
+def is_listening(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0
+
+
+@contextlib.contextmanager
+def running_lighthouse(min_replicas=1):
+    program = os.path.join(os.path.dirname(sys.executable), "torchft_lighthouse")
+    options = ["--min_replicas", str(min_replicas), "--heartbeat_timeout_ms", "1000"]
+    with reserved_port() as port:
+        address = f"127.0.0.1:{port}"
+        command = [program, "--bind", address, *options]
+        with subprocess.Popen(command, stderr=subprocess.DEVNULL) as server:
+            try:
+                while not is_listening(port):  # it loads torch first, which can take long
+                    assert server.poll() is None, "the lighthouse has ended"
+                    time.sleep(0.05)
+                yield address
+            finally:
+                server.kill()

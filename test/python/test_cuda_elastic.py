@@ -13,7 +13,6 @@ from elastic import (
     check_recovery,
     die,
     lose_and_replace,
-    running_lighthouse,
     start_alone,
     until_all_have_joined,
 )
@@ -24,13 +23,6 @@ from torch_adasum._group import reconfigure, registry
 from torch_adasum._group.store_server import serve_store
 
 pytestmark = [*ON_GPU, needs_reconfigure]
-
-
-@pytest.fixture(scope="module")
-def lighthouse():
-    pytest.importorskip("torchft")
-    with running_lighthouse() as address:
-        yield address
 
 
 def lose_rank_0_on_gpu(rank):

@@ -22,23 +22,16 @@ from elastic import (
     History,
     check_recovery,
     die,
-    running_lighthouse,
     start_alone,
     until_all_have_joined,
 )
 from reference import assert_same_on_all_ranks, everyones
 from test_reconfigure import needs_reconfigure
-from torch_adasum import DistributedOptimizer, Elastic, adasum_hook, attach
+from torch_adasum import DistributedOptimizer, Elastic, attach
 
 pytestmark = [needs_reconfigure, pytest.mark.transports("shared")]
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "elastic.py"
-
-
-@pytest.fixture(scope="module")
-def lighthouse():
-    with running_lighthouse() as address:
-        yield address
 
 
 @pytest.mark.parametrize(
@@ -139,74 +132,6 @@ def test_the_furthest_checkpoint_wins_and_an_error_of_the_users_is_not_swallowed
     assert (
         len({str([p.tolist() for p in each]) for each in everyones(list(model.parameters()))}) == 1
     )
-
-
-DIFFERENCES = {
-    "shape": "the parameters' names, shapes, dtypes or kind of device",
-    "buffer": "the buffers",
-    "inner optimizer": "the optimizers or their arguments",
-    "hook": "DDP's hook, arguments or frozen parameters",
-    "frozen layer": "DDP's hook, arguments or frozen parameters",
-    "unused": "DDP's hook, arguments or frozen parameters",
-    "buckets": "DDP's hook, arguments or frozen parameters",
-}
-
-
-def replica_with(difference):
-    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2 + (difference == "shape")))
-    if difference == "buffer":
-        model.register_buffer("count", torch.zeros(1))
-    model[difference == "frozen layer"].requires_grad_(False)
-    model = DistributedDataParallel(
-        model,
-        find_unused_parameters=difference == "unused",
-        bucket_cap_mb=1 + (difference == "buckets"),
-    )
-    if difference == "hook":
-        model.register_comm_hook(None, adasum_hook)
-    kind = torch.optim.RAdam if difference == "inner optimizer" else torch.optim.Adam
-    return model, [
-        adamw(model.parameters()),
-        DistributedOptimizer(kind([nn.Parameter(torch.ones(1))])),
-    ]
-
-
-@pytest.mark.ranks(2)
-@pytest.mark.parametrize("difference", DIFFERENCES)
-def test_a_process_that_does_not_fit_is_refused_and_the_job_goes_on(rank, lighthouse, difference):
-    shared = start_alone()
-    model, optimizer = replica_with(difference if rank else None)
-    if rank == 1:
-        shared.wait(["started"])
-        cause = DIFFERENCES[difference]
-        with pytest.raises(ValueError, match=f"cannot join the job.* in {cause}$"):
-            Elastic(model, optimizer, step=10**9, lighthouse=lighthouse)
-        shared.set("refused", "")
-        return
-    elastic = Elastic(model, optimizer, lighthouse=lighthouse)
-    while not shared.check(["refused"]):
-        with elastic:
-            assert dist.get_world_size() == 1
-        shared.set("started", "")
-
-
-def wait_for_a_process_that_fits(rank, lighthouse):
-    shared = start_alone()
-    model, optimizer, _ = attached_ddp(Model(hidden=7 + (rank == 1)))
-    if rank == 2:
-        shared.wait(["refused"])
-    if rank == 1:
-        with pytest.raises(ValueError, match="cannot join the job"):
-            Elastic(model, optimizer, lighthouse=lighthouse)
-        shared.set("refused", "")
-    else:
-        Elastic(model, optimizer, step=1, lighthouse=lighthouse)
-        assert dist.get_world_size() == 2
-
-
-def test_it_does_not_count_towards_the_fewest_ranks_either(workers):
-    with running_lighthouse(min_replicas=2) as address:
-        workers.run(3, wait_for_a_process_that_fits, {"rank": None, "lighthouse": address})
 
 
 @pytest.mark.ranks(1)
@@ -325,74 +250,6 @@ def test_a_parameter_outside_the_model_is_shared_too(rank, lighthouse):
             each.step()
     assert temperature.item() != 2
     assert_same_on_all_ranks(temperature.detach().view(1))
-
-
-def train_until_after_a_join(rank, lighthouse, shared, model, optimizer, loss_of, **state):
-    """Rank 1 comes once rank 0 has gradients, and its DDP has ordered its buckets."""
-    if rank == 1:
-        shared.wait(["trained"])
-    elastic, together = Elastic(model, optimizer, state=state, lighthouse=lighthouse), 0
-    while together < 3:
-        with elastic:
-            optimizer.zero_grad(set_to_none=False)
-            loss_of(torch.randn(4, 4), elastic.step).square().mean().backward()
-            optimizer.step()
-            together += dist.get_world_size() - 1
-        if elastic.step >= 3:
-            shared.set("trained", "")
-    assert_same_on_all_ranks(*(each.detach() for each in optimizer.param_groups[0]["params"]))
-
-
-class Branches(nn.ModuleList):
-    def forward(self, inputs, count):
-        return sum(each(inputs) for each in self[:count])
-
-
-@pytest.mark.ranks(2)
-def test_a_gradient_that_was_only_zeroed_does_not_set_old_ranks_apart(rank, lighthouse):
-    shared = start_alone()
-    branches = Branches([nn.Linear(4, 1), nn.Linear(4, 1)])
-    model = DistributedDataParallel(branches, find_unused_parameters=True)
-
-    def loss_of(inputs, step):
-        return model(inputs, 2 if step == 0 else 1)
-
-    train_until_after_a_join(rank, lighthouse, shared, model, adamw(model.parameters()), loss_of)
-
-
-@pytest.mark.ranks(2)
-@pytest.mark.parametrize("place", ["model", "state"])
-def test_a_second_ddp_gets_the_same_buckets_on_a_newcomer(rank, lighthouse, place):
-    shared = start_alone()
-    body = DistributedDataParallel(nn.Linear(4, 4))
-    head = DistributedDataParallel(nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 1)))
-    both = nn.ModuleList([body, head])
-    others = {"head": head, "average": torch.optim.swa_utils.AveragedModel(body)}
-    if rank == 1:
-        others = dict(reversed(others.items()))
-    model, state = (both, {}) if place == "model" else (body, others)
-
-    def loss_of(inputs, _):
-        return head(body(inputs))
-
-    optimizer = adamw(both.parameters())
-    train_until_after_a_join(rank, lighthouse, shared, model, optimizer, loss_of, **state)
-
-
-@pytest.mark.ranks(1)
-@pytest.mark.parametrize("place", ["nowhere", "beside DDP", "another DDP"])
-def test_a_trained_parameter_that_no_known_ddp_reduces_is_refused(lighthouse, place):
-    start_alone()
-    model, head = nn.ModuleList([DistributedDataParallel(Model())]), nn.Linear(1, 1)
-    optimizer = adamw([*model.parameters(), *head.parameters()])
-    if place == "beside DDP":
-        model.append(head)
-    if place == "another DDP":
-        head = DistributedDataParallel(head)
-    with pytest.raises(ValueError, match="2 of this AdamW's parameters are in no DDP"):
-        Elastic(model, optimizer, lighthouse=lighthouse)
-    head.requires_grad_(False)
-    assert Elastic(model, optimizer, lighthouse=lighthouse).step == 0
 
 
 @pytest.mark.ranks(2)

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import torch_adasum as adasum
 from attached import Model, adamw, batch, train
-from elastic import running_lighthouse
+from launch import running_lighthouse
 from reference import assert_same_on_all_ranks
 from test_waiting import store
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 
 def parameters(ddp: Any) -> list[torch.Tensor]:
@@ -18,26 +19,36 @@ def hook_name(ddp: Any) -> str | None:
     return ddp._get_ddp_logging_data().get("comm_hook")  # type: ignore[no-any-return]
 
 
-def settings(ddp: Any) -> list[object]:
-    """All that decides which calls it makes, and what is in them."""
+def hook_states(ddp: Any) -> list[object]:
+    return [state for _, state in ddp._comm_hooks]
+
+
+def delayed_parameters(ddp: Any) -> list[torch.Tensor]:
+    """It reduces them outside its buckets."""
+    return list(ddp._delay_all_reduce_params)
+
+
+def arguments(ddp: Any) -> list[object]:
+    """Those that decide which calls it makes."""
     logged = ddp._get_ddp_logging_data()
-    names = [
-        "comm_hook",
-        "bucket_sizes",
-        "bucket_cap_bytes",
-        "find_unused_parameters",
-        "broadcast_buffers",
-    ]
-    return [*map(logged.get, names), [each.requires_grad for each in parameters(ddp)]]
+    names = ["comm_hook", "bucket_cap_bytes", "find_unused_parameters", "broadcast_buffers"]
+    return [*map(logged.get, names), ddp.bucket_bytes_cap_list, ddp.skip_all_reduce_unused_params]
 
 
-def restart(ddp: Any) -> None:
-    """Ends a backward pass that failed, and gives old and new ranks the same buckets."""
-    ddp._update_process_group(ddp.process_group)
-    ddp.reducer._push_all_rebuilt_params()
-    ddp.reducer._rebuild_buckets()
-    ddp.reducer._reset_state()  # so that the next pass finds the best order again
-    ddp.require_forward_param_sync = True
+def replace_reducer(ddp: Any) -> None:
+    """One that was only reset would tell hooks the parameters of its earlier buckets."""
+    name, hooks, ddp._comm_hooks = hook_name(ddp), ddp._comm_hooks, []
+    ddp.reducer._remove_autograd_hooks()
+    bucketed, sparse = ddp._build_params_for_reducer()
+    ddp._ddp_init_helper(bucketed, sparse, ddp._build_debug_param_to_name_mapping(bucketed), False)
+    ddp._has_rebuilt_buckets, ddp.require_forward_param_sync = False, True
+    if ddp.mixed_precision is not None:
+        ddp.reducer._set_mixed_precision_param_dtype(ddp.mixed_precision.param_dtype)
+    if name and hooks:  # a copy of DDP lists its original's hook, but runs none
+        hook, state = hooks[0]
+        ddp.register_comm_hook(state, hook)
+    elif name:
+        ddp._register_builtin_comm_hook(getattr(dist.BuiltinCommHookType, name.split(".")[-1]))
 
 
 def inside_replicate(module: torch.nn.Module) -> Any:

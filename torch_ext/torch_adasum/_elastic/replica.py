@@ -15,6 +15,7 @@ from torch_adasum._attach.checks import check_model, check_parts_can_change
 from torch_adasum._attach.model import find_parts
 from torch_adasum._closures import Arguments, Closure, wrap_closure
 from torch_adasum._elastic import transfer
+from torch_adasum._elastic.ddp import Ddp
 from torch_adasum._elastic.optimizer_state import GroupSettings, WholeState
 from torch_adasum._optimizer import DistributedOptimizer, loss_scale, outer
 
@@ -46,31 +47,26 @@ class Replica:
                 "Elastic a model in DistributedDataParallel, or a DistributedOptimizer."
             )
         check_parts_can_change(parts)
-        self._ddps: list[Any] = [part.owner for part in parts]
-        if any(each.static_graph for each in self._ddps):
-            raise ValueError(
-                "adasum: DDP's static_graph=True makes a call in each rank's first step only, so "
-                "no rank could join later. Leave it off."
-            )
+        self._ddps = [Ddp(part.owner) for part in parts]
         if any(each.join_process_group is not dist.group.WORLD for each in self._ours):
             raise ValueError("adasum: a group whose members can change has no subgroups")
-        self._check_all_is_reduced({each for part in parts for each in part.parameters})
+        self._reduced = {each for ddp in self._ddps for each in ddp.reduced}
+        for plain in self._optimizers:
+            if plain not in self._ours:
+                self._check_is_reduced(plain)
         tensors = [*self._modules.parameters(), *self._modules.buffers(), *self._others().buffers()]
         self.gpus = {each.device for each in tensors if each.is_cuda}
 
-    def _check_all_is_reduced(self, by_ddp: set[torch.Tensor]) -> None:
+    def _check_is_reduced(self, optimizer: Optimizer) -> None:
         """A DDP that we do not know of would have other buckets on a newcomer."""
-        for optimizer in self._optimizers:
-            strays = [
-                p for p in outer.parameters_of(optimizer) if p.requires_grad and p not in by_ddp
-            ]
-            if strays and optimizer not in self._ours:
-                raise ValueError(
-                    f"adasum: {len(strays)} of this {type(optimizer).__name__}'s parameters are in "
-                    "no DDP that Elastic was given, so the ranks would train apart. Give it all "
-                    "the models, each under DDP, in an nn.ModuleList, or train those parameters "
-                    "with a DistributedOptimizer."
-                )
+        trained = (each for each in outer.parameters_of(optimizer) if each.requires_grad)
+        if strays := sum(each not in self._reduced for each in trained):
+            raise ValueError(
+                f"adasum: {strays} of this {type(optimizer).__name__}'s parameters are not reduced "
+                "by a DDP that Elastic knows, so the ranks would train apart. Give it all the "
+                "models in an nn.ModuleList, each under a DDP that was made while they needed "
+                "gradients, or train those parameters with a DistributedOptimizer."
+            )
 
     def _others(self) -> nn.Module:
         """The tensors that an optimizer trains outside the model."""
@@ -89,8 +85,11 @@ class Replica:
             "the parameters' names, shapes, dtypes or kind of device": [
                 (n, p.shape, p.dtype, p.is_cuda) for n, p in parameters
             ],
-            "the buffers": [(n, b.shape, b.dtype) for n, b in self._model.named_buffers()],
-            "DDP's hook, arguments or frozen parameters": [*map(_compat.ddp.settings, self._ddps)],
+            # Their shapes may change in training, and so in a checkpoint.
+            "the buffers' names or dtypes": [(n, b.dtype) for n, b in self._model.named_buffers()],
+            "DDP's hook or arguments, or its parameters' strides or which are frozen": [
+                each.settings() for each in self._ddps
+            ],
             "the optimizers or their arguments": [
                 [(type(each).__name__, _attach.settings_of(each)) for each in self._optimizers],
                 [[len(group["params"]) for group in o.param_groups] for o in self._optimizers],
@@ -109,7 +108,12 @@ class Replica:
             if isinstance(each, DistributedOptimizer):
                 each._vote_hooks.append(vote)
             else:
-                each.register_step_pre_hook(_compat.disable_compiler(partial(_before_step, vote)))
+                hook = partial(_before_step, partial(self._check_and_vote, each, vote))
+                each.register_step_pre_hook(_compat.disable_compiler(hook))
+
+    def _check_and_vote(self, optimizer: Optimizer, vote: Callable[[], None]) -> None:
+        self._check_is_reduced(optimizer)  # something may have been thawed or added
+        vote()
 
     def has_local_steps(self) -> bool:
         return any(each._steps.count for each in self._ours)
@@ -150,7 +154,7 @@ class Replica:
             if (received := transfer.broadcast(states, source, wanted)) is not None:
                 loads += zip(owners, received, strict=True)
         for ddp in self._ddps:
-            _compat.ddp.restart(ddp)
+            ddp.restart()
         for each in self._optimizers:
             _attach.forget_reductions(each)
         self._clear_gradients()  # an optimizer steps on a gradient of zero, and a newcomer has none

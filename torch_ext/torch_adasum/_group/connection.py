@@ -46,6 +46,8 @@ def connect(
     rendezvous.check_shared(settings, list(shared_settings(options)))
     hosts = [each["host"] for each in settings]
     spec = dataclasses.replace(spec, nodes=_find_nodes(spec, hosts))
+    # Before the last exchange, after which a rank that serves the store is free to end.
+    make_nccl = nccl.prepare(store, spec) if nccl.is_chosen(options) else None
 
     if options.transport == "mpi":
         mpi_ranks = [each["mpi_rank"] for each in settings]
@@ -62,7 +64,7 @@ def connect(
         store=store,
         library=library,
         transport=transport,
-        make_nccl=nccl.prepare(store, spec) if nccl.is_chosen(options) else None,
+        make_nccl=make_nccl,
         split=partial(_split, spec),
         node_of_rank=spec.nodes,
         timeout=spec.timeout,
