@@ -2,7 +2,9 @@
 
 With a release installed, this stores its checkpoints and the weights that it reaches from them:
 
-    torchrun --nproc-per-node 2 test/python/released_checkpoints.py test/python/released/COMMIT
+    cd test/python/released && torchrun --nproc-per-node 2 ../released_checkpoints.py COMMIT
+
+A distributed checkpoint records the path that it was given, so give a relative one.
 """
 
 import sys
@@ -12,11 +14,19 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import torch_adasum as adasum
 
 BEFORE, AFTER = range(4), range(4, 9)
 SYNC_EVERY = {"reduced": 1, "pending": 3}
+# From format 2 on: `sync_every`, and whether there is an outer optimizer.
+LOCAL_RUNS = {
+    "local-reduced": (2, False),
+    "local-pending": (3, False),
+    "outer-reduced": (2, True),
+    "outer-pending": (3, True),
+}
 
 
 def waves(*shape, phase):
@@ -64,6 +74,17 @@ def distributed_checkpoints():
         yield name, model, adasum.DistributedOptimizer(plain, op, sync_every=sync_every)
 
 
+def local_run(name):
+    sync_every, has_outer = LOCAL_RUNS[name]
+    model = nn.ParameterList(new_parameters())
+    outer = torch.optim.SGD(model, 0.7, momentum=0.5, nesterov=True) if has_outer else None
+    return model, new_optimizer(model, sync_every=sync_every, normalize=True, outer_optimizer=outer)
+
+
+def by_name(model, optimizer):
+    return dict(zip(["model", "optimizer"], get_state_dict(model, optimizer), strict=True))
+
+
 def path_of(folder, name):
     return Path(folder, f"{name}-{dist.get_rank()}.pt")
 
@@ -88,6 +109,14 @@ def write(folder):
     for name, model, optimizer in distributed_checkpoints():
         train_parameters(model, optimizer, BEFORE)
         dcp.save({"model": model, "optimizer": optimizer}, checkpoint_id=Path(folder, name))
+        final[name] = train_parameters(model, optimizer, AFTER)
+
+    for name in LOCAL_RUNS:
+        model, optimizer = local_run(name)
+        train_parameters(model, optimizer, BEFORE)
+        torch.save((model.state_dict(), optimizer.state_dict()), path_of(folder, name))
+        dcp.save({"model": model, "optimizer": optimizer}, checkpoint_id=Path(folder, name))
+        dcp.save(by_name(model, optimizer), checkpoint_id=Path(folder, f"{name}-by-name"))
         final[name] = train_parameters(model, optimizer, AFTER)
 
     state = adasum.HookState(compression=torch.bfloat16, insight=True)
