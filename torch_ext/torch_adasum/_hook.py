@@ -5,8 +5,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from torch_adasum import _stored
+from torch_adasum import _compat, _stored
 from torch_adasum._collectives import ADASUM
+from torch_adasum._group.registry import is_adasum
+from torch_adasum._hooked.ddp import caller_of_hook, check_same_ranks
+from torch_adasum._hooked.thawing import reduce_thawed_or_refuse
 from torch_adasum._native import C
 from torch_adasum._reduction import buckets
 from torch_adasum._reduction.channel import Channel
@@ -18,7 +21,7 @@ class HookState:
     """The state for `adasum_hook`. It can be pickled, all but a group other than the default one.
 
     Args:
-        process_group: a group whose backend is "adasum"; the default group if None.
+        process_group: a group of DDP's ranks whose backend is "adasum"; DDP's own if None.
         compression: torch.float16 or torch.bfloat16, to send 16 bits for each element.
         insight: makes `insight()` available.
     """
@@ -31,6 +34,7 @@ class HookState:
         insight: bool = False,
     ) -> None:
         self._channel = Channel(process_group, ADASUM, compression, insight)
+        self._follows_ddp = process_group is None
         self._lost_its_group = False
 
     @property
@@ -41,6 +45,7 @@ class HookState:
     def process_group(self, group: dist.ProcessGroup | None) -> None:
         old = self._channel
         self._channel = Channel(group, ADASUM, old.compression, old.insight is not None)
+        self._follows_ddp = group is None
         self._lost_its_group = False
 
     def insight(self) -> dict[torch.Tensor, float]:
@@ -50,7 +55,8 @@ class HookState:
     def __getstate__(self) -> dict[str, Any]:
         return {
             "version": _VERSION,
-            "default_group": self.process_group is None and not self._lost_its_group,
+            "default_group": (self._follows_ddp or self.process_group is None)
+            and not self._lost_its_group,
             "compression": self._channel.compression,
             "insight": self._channel.insight is not None,
         }
@@ -58,10 +64,11 @@ class HookState:
     def __setstate__(self, stored: dict[str, Any]) -> None:
         _stored.check_version(stored, _VERSION)
         self._channel = Channel(None, ADASUM, stored["compression"], stored["insight"])
+        self._follows_ddp = True
         self._lost_its_group = not stored["default_group"]
 
 
-def _channel_of(state: HookState | dist.ProcessGroup | None) -> Channel:
+def _channel_of(state: HookState | dist.ProcessGroup | None, ddp: Any) -> Channel:
     if state is None or isinstance(state, dist.ProcessGroup):
         state = HookState(state)
     if not isinstance(state, HookState):
@@ -74,6 +81,10 @@ def _channel_of(state: HookState | dist.ProcessGroup | None) -> Channel:
             "adasum: this HookState had a process group of its own, which pickling cannot keep; "
             "set its process_group again"
         )
+    if state._follows_ddp:
+        own = ddp.process_group
+        state._channel.group = own if own is not dist.group.WORLD and is_adasum(own) else None
+    check_same_ranks(ddp, state._channel.group)
     return state._channel
 
 
@@ -83,10 +94,32 @@ def adasum_hook(
     """Combines a bucket's gradients with Adasum, each parameter as its own layer.
 
     Use it as `ddp.register_comm_hook(None, adasum_hook)`, or with a HookState in place of None.
+
+    Raises:
+        ValueError: if the state's group has other ranks than DDP's.
+        RuntimeError: if a parameter was thawed after DDP was made, and DDP cannot take it in.
     """
-    channel = _channel_of(state)
     if isinstance(bucket, tuple):
-        return buckets.reduce_gradient(*bucket, channel.start)
-    if channel.compression is None and channel.insight is None and C.plain_parameters(bucket):
-        return channel.backend.reduce_bucket(bucket).get_future()
-    return buckets.reduce_bucket(bucket, channel.backend, channel.start)
+        return _reduce_gradient(state, *bucket)
+    plain = C.plain_parameters(bucket)
+    parameter = (plain or bucket.parameters())[0]
+    ddp = caller_of_hook(parameter, state)
+    channel = _channel_of(state, ddp)
+    reduce_thawed_or_refuse(ddp)
+    if channel.compression is None and channel.insight is None and plain:
+        future = channel.backend.reduce_bucket(bucket).get_future()
+    else:
+        future = buckets.reduce_bucket(bucket, channel.backend, channel.start)
+    return future
+
+
+@_compat.disable_compiler
+def _reduce_gradient(
+    state: HookState | dist.ProcessGroup | None, gradient: torch.Tensor, parameter: torch.Tensor
+) -> torch.futures.Future[torch.Tensor]:
+    """For optimize_ddp="python_reducer", which has no buckets."""
+    ddp = caller_of_hook(parameter, state)
+    channel = _channel_of(state, ddp)
+    reduce_thawed_or_refuse(ddp)
+    future = buckets.reduce_gradient(gradient, parameter, channel.start)
+    return future
