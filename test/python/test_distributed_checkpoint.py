@@ -22,7 +22,7 @@ from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from reference import assert_same_on_all_ranks, bits
+from reference import assert_same_on_all_ranks, bits, everyones
 from torch_adasum import DistributedOptimizer
 from torch_adasum._group.store_server import serve_store
 from training import (
@@ -97,6 +97,14 @@ def assert_go_on_alike(original, resumed):
     resumed[1].synchronize()
     assert list(map(bits, resumed[0].parameters())) == list(map(bits, original[0].parameters()))
     assert_same_on_all_ranks(*resumed[0].parameters())
+
+
+def assert_holds_rank_0s(folder, model, nested):
+    state = {name: torch.zeros_like(each) for name, each in model.state_dict().items()}
+    dcp.load(nested(state), checkpoint_id=folder)
+    assert (
+        list(map(bits, state.values())) == everyones([*map(bits, model.state_dict().values())])[0]
+    )
 
 
 def two_weights(make, **arguments):
@@ -191,7 +199,8 @@ def test_training_goes_on_during_an_async_save(folder, kind, rank):
     train(*original, range(3, 6))
     saving.result()
     dcp.load({"app": ByName(*resumed)}, checkpoint_id=folder)
-    assert_go_on_alike(at_the_save, resumed)
+    assert_go_on_alike(copy.deepcopy(at_the_save), resumed)
+    assert_holds_rank_0s(folder, at_the_save[0], lambda model: {"app": {"model": model}})
 
 
 @pytest.mark.ranks(2)
@@ -249,7 +258,8 @@ def test_resuming_from_a_plain_optimizer(folder, form):
         each.load_state_dict(copy.deepcopy(plain.state_dict()))
 
     resumed = fresh()
-    with pytest.warns(UserWarning, match="sound if a plain optimizer wrote it"):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "adasum")
         dcp.load(FORMS[form](*resumed), checkpoint_id=folder)
     train(*resumed, range(2), simulation)
     simulation.check(resumed[0])
@@ -263,8 +273,6 @@ def test_a_checkpoint_converted_to_one_file(folder, rank, steps):
     dcp.save({"app": ByName(*original)}, checkpoint_id=folder)
     dcp_to_torch_save(folder, f"{folder}/{rank}.pt")
     ByName(*resumed).load_state_dict(torch.load(f"{folder}/{rank}.pt")["app"])
-    if steps == 3:  # torch sets the model last, so all ranks get the same pending steps
-        original[0].load_state_dict(torch.load(f"{folder}/{rank}.pt")["app"]["model"])
     assert_go_on_alike(original, resumed)
 
 
@@ -422,15 +430,45 @@ def test_a_shared_state_that_holds_numbers_and_lists(rank, folder):
 
 
 @pytest.mark.ranks(2)
-def test_listing_the_outer_optimizer_too_warns_that_it_loses_its_state(folder):
+@pytest.mark.parametrize("form", ["objects", "by name"])
+def test_the_outer_optimizer_may_be_listed_too(folder, form):
     def make():
         model = Network()
         outer = nesterov(model.parameters())
         optimizer = DistributedOptimizer(adam(model.parameters()), outer_optimizer=outer)
-        return {"model": model, "optimizer": optimizer, "outer": outer}
+        if form == "objects":
+            return (model, optimizer), {"model": model, "optimizer": optimizer, "outer": outer}
+        return (model, optimizer), {"app": ByName(model, [optimizer, outer])}
 
-    state = make()
-    train(state["model"], state["optimizer"], range(2))
-    dcp.save(state, checkpoint_id=folder)
-    with pytest.warns(UserWarning, match="erases the outer optimizer's state"):
-        dcp.load(make(), checkpoint_id=folder)
+    (original, saved), (resumed, loaded) = make(), make()
+    train(*original, range(2))
+    dcp.save(saved, checkpoint_id=folder)
+    dcp.load(loaded, checkpoint_id=folder)
+    assert_go_on_alike(original, resumed)
+
+
+@pytest.mark.ranks(2)
+def test_the_outer_optimizer_can_still_be_reset():
+    model, optimizer, _ = prepare(outer=nesterov)
+    empty = optimizer._outer.state_dict()
+    optimizer.load_state_dict(optimizer.state_dict())
+    train(model, optimizer, range(2))
+    optimizer._outer.load_state_dict(empty)
+    assert optimizer.state_dict()["adasum"]["outer"]["state"] == {}
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("saved", ["with its optimizer", "alone", "as a copy, with a planner"])
+def test_a_save_between_reductions_holds_one_whole_model(rank, folder, saved):
+    model = Network()
+    for index in range(6):
+        model.register_buffer(f"buffer{index}", torch.full((3,), rank))
+    model, optimizer, _ = prepare(model=model, sync_every=3)
+    train(model, optimizer, range(4))
+    state, planner = {"model": model}, None
+    if saved == "with its optimizer":
+        state["optimizer"] = optimizer
+    elif saved != "alone":
+        state, planner = {"model": copy.deepcopy(model.state_dict())}, dcp.DefaultSavePlanner()
+    dcp.save(state, checkpoint_id=folder, planner=planner)
+    assert_holds_rank_0s(folder, model, lambda model: {"model": model})

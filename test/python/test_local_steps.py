@@ -211,3 +211,61 @@ def test_a_finished_rank_that_evaluates_does_not_count_in_the_mean(rank):
         for _ in range([2, 8][rank]):
             optimizer.step()
     assert weight == 8
+
+
+@pytest.mark.transports("shared")
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("after", ["a step", "a load"])
+@pytest.mark.parametrize("steps_left", [0, 2])
+def test_an_edit_that_a_sum_would_multiply_is_refused(rank, after, steps_left):
+    model, optimizer, simulation = prepare("sum", sync_every=4)
+    train(model, optimizer, range(4), simulation)
+    train(model, optimizer, [4])
+    if after == "a load":
+        optimizer.load_state_dict(optimizer.state_dict())
+    model.gain.data += rank
+    train(model, optimizer, range(steps_left))
+    with pytest.raises(RuntimeError, match=r"changed between two local steps.*synchronize\(\)"):
+        optimizer.synchronize()
+    simulation.check(model)
+    train(model, optimizer, range(4))
+    assert_same_on_all_ranks(*model.parameters())
+
+
+@pytest.mark.transports("shared")
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("op", ["adasum", "avg"])
+def test_other_ops_count_an_edit_on_all_ranks_once(op):
+    weight = nn.Parameter(torch.zeros(()))
+    optimizer = DistributedOptimizer(torch.optim.SGD([weight], lr=1), OPS[op], sync_every=2)
+    weight.grad = -torch.ones(())
+    optimizer.step()
+    weight.data += 10
+    optimizer.step()
+    assert weight == 12
+
+
+@pytest.mark.transports("shared")
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("habit", ["falls behind", "is brought level", "is the rank's own"])
+def test_a_scheduler_that_falls_behind_under_join_is_refused(rank, habit):
+    model, optimizer, _ = prepare()
+    if habit == "is the rank's own":
+        optimizer.param_groups[0]["lr"] *= 1 + rank
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+
+    def epoch():
+        with Join([optimizer]):
+            for step in range([1, 3][rank]):
+                train(model, optimizer, [step])
+                scheduler.step()
+        for _ in range([2, 0][rank] if habit == "is brought level" else 0):
+            scheduler.step()
+
+    epoch()
+    if habit == "falls behind":
+        with pytest.raises(ValueError, match=r"learning rates, .* have parted .* its scheduler"):
+            epoch()
+    else:
+        epoch()
+    assert_same_on_all_ranks(*model.parameters())

@@ -1,7 +1,8 @@
 """DistributedOptimizer keeps the ranks' models equal, or says that they are not."""
 
 import copy
-import warnings
+import gc
+import os
 
 import pytest
 import torch
@@ -182,20 +183,70 @@ def test_buffers_that_cannot_be_copied_are_refused(rank):
             DistributedOptimizer(plain, buffers=buffers)
 
 
+IN_DDP = r"also in DistributedDataParallel.*attach"
+
+
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("wrap", [DistributedDataParallel, replicate])
-def test_a_model_that_is_also_in_ddp_gets_one_warning_that_names_attach(rank, wrap):
+@pytest.mark.parametrize("steps_before", [0, 2])
+def test_a_model_that_ddp_wraps_later_is_refused_before_the_next_step(wrap, steps_before):
     model = Network()
     optimizer = DistributedOptimizer(adam(model.parameters()))
-    ddp = wrap(model)  # as late as a trainer does it
-    with pytest.warns(UserWarning, match=r"also in DistributedDataParallel.*attach") as seen:
-        train(ddp, optimizer, range(2))
-    assert len(seen) == 1
+    train(model, optimizer, range(steps_before))
+    before = list(map(bits, model.parameters()))
+    ddp = wrap(model)
+    for _ in range(2):
+        with pytest.raises(ValueError, match=IN_DDP):
+            train(ddp, optimizer, [0])
+    assert list(map(bits, model.parameters())) == before
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("copied", [False, True])
+def test_a_model_in_ddp_is_refused_also_after_gc_freeze(copied):
+    ddp = DistributedDataParallel(Network())
+    ddp = copy.deepcopy(ddp) if copied else ddp
+    ddp.module.gain.data += dist.get_rank()
+    gc.freeze()
+    with pytest.raises(ValueError, match=IN_DDP):
+        DistributedOptimizer(adam(ddp.parameters()))
+    assert ddp.module.gain == 1.5 + dist.get_rank()
+
+
+@pytest.mark.ranks(2)
+def test_a_ddp_that_is_garbage_does_not_count():
+    model = Network()
+    ddp = DistributedDataParallel(model)
+    ddp.cycle = [ddp]
+    del ddp
+    model, optimizer, simulation = prepare(model=model)
+    train(model, optimizer, range(2), simulation)
+    simulation.check(model)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("where", ["settings", "state"])
+def test_what_a_peer_sends_runs_no_code(rank, tmp_path, where):
+    class Code:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    model = Network()
+    plain = sgd(model.parameters())
+    optimizer = DistributedOptimizer(plain, OPS["avg"])
+    if where == "state":
+        plain.state[model.gain]["mine"] = Code()
+    elif rank == 0:
+        optimizer._settings = lambda _: {"op": Code()}
+    new = nn.Parameter(torch.zeros(1))
+    with pytest.raises(TypeError, match="more than tensors and plain data"):  # noqa: PT012
+        optimizer.add_param_group({"params": [new]})
+        DistributedOptimizer(plain, OPS["avg"])
+    assert not (tmp_path / "ran").exists()
 
 
 @pytest.mark.ranks(4)
-def test_ddp_on_another_model_or_across_other_ranks_gets_no_warning(rank):
-    warnings.filterwarnings("error", "adasum")
+def test_ddp_on_another_model_or_across_other_ranks_is_allowed(rank):
     inside, _ = dist.new_subgroups_by_enumeration([[0, 1], [2, 3]])
     across, _ = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])
     other = DistributedDataParallel(Network())

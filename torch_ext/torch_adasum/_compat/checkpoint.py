@@ -5,9 +5,10 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from torch.distributed.distributed_c10d import _get_object_coll_device as device_for_objects
 from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map_only, tree_map_with_path
 
-__all__ = ["tree_map_only"]
+__all__ = ["device_for_objects", "tree_map_only"]
 
 
 def named_leaves(tree: Any) -> dict[str, Any]:
@@ -18,13 +19,22 @@ def map_named_leaves(function: Callable[[str, Any], Any], tree: Any) -> Any:
     return tree_map_with_path(lambda path, leaf: function(keystr(path), leaf), tree)
 
 
+def _replacing(function: Callable[..., Any], **new: Callable[[Any], Any]) -> Callable[..., Any]:
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        given = inspect.signature(function).bind(*arguments, **keywords).arguments
+        return function(**given | {name: each(given.get(name)) for name, each in new.items()})
+
+    return call
+
+
 def wrap(
     get_state: Callable[..., Any],
     set_state: Callable[..., None],
     before_save: Callable[[Any], Any],
+    save_planner: Callable[[Any], Any],
     load: Callable[..., None],
 ) -> None:
-    """All but `before_save` get torch's own function before its arguments."""
+    """`before_save` and `save_planner` replace an argument. The others get torch's function too."""
     from torch.distributed.checkpoint import state_dict, state_dict_loader, state_dict_saver
 
     named: Any = state_dict
@@ -36,9 +46,9 @@ def wrap(
     saver: Any = state_dict_saver
     gather, save = saver._stateful_to_state_dict, saver._save_state_dict
     saver._stateful_to_state_dict = lambda state_dict: before_save(gather(state_dict))
-    saver._save_state_dict = lambda state_dict, *rest, **keywords: save(
-        before_save(state_dict), *rest, **keywords
-    )
+    saver._save_state_dict = _replacing(save, state_dict=before_save, planner=save_planner)
+    executor = saver._ProcessBasedAsyncCheckpointExecutor
+    executor.execute_save = _replacing(executor.execute_save, planner=save_planner)
 
     loader: Any = state_dict_loader
     plain = loader._load_state_dict

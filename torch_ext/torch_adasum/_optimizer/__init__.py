@@ -19,10 +19,11 @@ from torch_adasum._optimizer import buffers as buffer_copies
 from torch_adasum._optimizer import dcp, loss_scale, outer, replicas
 from torch_adasum._optimizer.census import Census
 from torch_adasum._optimizer.checkpoint import Checkpoint
+from torch_adasum._optimizer.dcp import one_model
 from torch_adasum._optimizer.dcp.by_rank import unpacked
 from torch_adasum._optimizer.gradients import reduce_gradients
 from torch_adasum._optimizer.grouping import Grouping
-from torch_adasum._optimizer.join import Joined
+from torch_adasum._optimizer.join import Joined, Rates
 from torch_adasum._optimizer.local_steps import LocalSteps
 from torch_adasum._optimizer.stored_fields import KEY, own_part, without_own
 from torch_adasum._options import whole_number
@@ -63,7 +64,7 @@ def _checkpoint_of(optimizer: Optimizer) -> Checkpoint | None:
 
 
 class DistributedOptimizer(Optimizer, Joinable):
-    """Wraps an optimizer so that all ranks train one model. Do not wrap that model in DDP too.
+    """Wraps an optimizer so that all ranks train one model. The model must not be in DDP too.
 
     Every rank must make it, with the same arguments. All then start from rank 0's parameters.
 
@@ -81,6 +82,10 @@ class DistributedOptimizer(Optimizer, Joinable):
         outer_optimizer: a second optimizer of the same parameters. It steps after each reduction,
             with the combined change, negated, for its gradient.
         buffers: a module, or a list of tensors. Each reduction copies one rank's to the others.
+
+    Raises:
+        ValueError: if the ranks' arguments or parameters differ, or if the parameters are in a
+            DistributedDataParallel across the same ranks. `step()` raises for a DDP made later.
     """
 
     param_groups = _wrapped("param_groups")
@@ -134,7 +139,8 @@ class DistributedOptimizer(Optimizer, Joinable):
         return {
             name: value
             for name, value in vars(self).items()
-            if name not in ("step", *loss_scale.ATTRIBUTES) and not name.endswith("_hooks")
+            if name not in ("step", "_rates", *loss_scale.ATTRIBUTES)
+            and not name.endswith("_hooks")
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -143,9 +149,11 @@ class DistributedOptimizer(Optimizer, Joinable):
         super().__setstate__({})
         self._reduction_hooks: OrderedDict[int, Callable[[Any], object]] = OrderedDict()
         self._vote_hooks: list[Callable[[], None]] = []  # Elastic's, which may fail a reduction
-        self._looked_for_ddp = False
+        self._rates = Rates()
+        if self._takes_local_steps:
+            one_model.stepping_alone.add(self)
         if self._outer is not None:
-            self._outer.register_load_state_dict_pre_hook(outer.warn_if_erased)
+            self._outer.register_load_state_dict_pre_hook(outer.keep_loaded_state)
         dcp.install(_checkpoint_of)
 
     def __repr__(self) -> str:
@@ -156,9 +164,6 @@ class DistributedOptimizer(Optimizer, Joinable):
         """Takes a step, and reduces if it is time to. Every rank must call it equally often."""
         try:
             parameters = self._share_new_parameters()
-            if not self._looked_for_ddp:  # a trainer wraps the model after the optimizer is made
-                self._looked_for_ddp = True
-                replicas.warn_if_under_ddp(parameters, self._channel.group)
             if self._takes_local_steps:
                 return self._step_then_reduce(parameters, closure)
             return self._reduce_then_step(parameters, closure)
@@ -237,6 +242,8 @@ class DistributedOptimizer(Optimizer, Joinable):
     def _share_new_parameters(self) -> Tensors:
         """Returns all parameters. Some may have been added through the wrapped optimizer."""
         parameters = self._parameters()
+        # Each time, since a trainer wraps the model after the optimizer is made.
+        replicas.check_not_under_ddp(parameters, self._channel.group)
         if new := [each for each in parameters if each not in self._shared]:
             replicas.check_parameters(parameters)
             replicas.check_ranks_agree(self._settings(parameters), self._channel.group)
@@ -281,6 +288,7 @@ class DistributedOptimizer(Optimizer, Joinable):
             remember()
             loss = self._optimizer.step(*arguments)
         self._count_step()
+        self._steps.watch_for_edits()
         return loss
 
     def _count_step(self) -> None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
+from torch_adasum._optimizer import plain_data
 from torch_adasum._optimizer.checksum import checksums
 from torch_adasum._reduction.channel import Channel, Tensors
 
@@ -52,9 +53,8 @@ def _describe_drift(channel: Channel, by_rank: list[int], replica: Tensors | Non
     for rank, checksum in enumerate(by_rank):
         if checksum:
             ranks_with.setdefault(checksum, []).append(rank)
-    tables: list[list[int]] = [[] for _ in by_rank]
     own = [checksums([each], {})[0] for each in replica or []]
-    dist.all_gather_object(tables, own, channel.group)
+    tables = plain_data.all_gather(own, channel.group)
     columns = zip(*filter(None, tables), strict=True)
     differing = [index for index, column in enumerate(columns) if len(set(column)) > 1]
     return (

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from torch_adasum._optimizer import moments
 from torch_adasum._optimizer.local_steps import LocalSteps
-from torch_adasum._optimizer.outer import parameters_of
-from torch_adasum._optimizer.stored_fields import KEY, VERSION, Stored, fitted
+from torch_adasum._optimizer.outer import load_outer, parameters_of
+from torch_adasum._optimizer.stored_fields import FROM_ANY_RANK, KEY, VERSION, Stored, fitted
 from torch_adasum._stored import check_version
 
 _ADDED_IN_VERSION_2: Stored = {"per_rank": True, "stateless": [], "outer": None}
@@ -62,9 +63,10 @@ class Checkpoint:
         try:
             yield stored
             if self.outer is not None:
-                self.outer.state.clear()  # its momentum belongs to the training that was left
-                if stored["outer"] is not None:
-                    self.outer.load_state_dict(stored["outer"])
+                load_outer(self.outer, stored["outer"])
+            if stored["version"] == 1:
+                is_suspect = self.takes_local_steps and FROM_ANY_RANK in stored
+                moments.mend_if_mixed(self.optimizer, is_suspect)
         except BaseException:
             for restore in undo:
                 restore()
@@ -73,7 +75,7 @@ class Checkpoint:
         for index, each in enumerate(parameters_of(self.optimizer)):
             if index in stateless:
                 self.optimizer.state.pop(each, None)
-        self._load_steps(stored)
+        self.load_steps(stored)
 
     def _checked(self, stored: Stored) -> Stored:
         if not isinstance(stored, Mapping):
@@ -104,7 +106,7 @@ class Checkpoint:
                 raise ValueError(f"{place} has a value, but none in {other!r}")
 
     @torch.no_grad()
-    def _load_steps(self, stored: Stored) -> None:
+    def load_steps(self, stored: Stored) -> None:
         self.steps.forget()
         parameters = parameters_of(self.optimizer)
         for index, agreed in stored["agreed"].items():
@@ -113,6 +115,7 @@ class Checkpoint:
             parameter.copy_(stored["local"][index])
         self.steps.count = stored["local_steps"]
         self.steps.stepped = bool(stored["local_steps"] and stored["agreed"])
+        self.steps.watch_for_edits()
 
 
 def snapshot(optimizer: Optimizer) -> Callable[[], None]:

@@ -34,6 +34,14 @@ def checksums(tensors: Tensors, known: dict[torch.Tensor, int]) -> list[int]:
     return sums
 
 
+def checksums_in_place(tensors: Tensors) -> Tensors:
+    """The same numbers, in a tensor on each device, so that no GPU is waited for."""
+    sums = [torch.tensor(C.checksums([each for each in tensors if each.is_cpu], []), device="cpu")]
+    if on_gpu := [each for each in tensors if not each.is_cpu]:
+        sums.append(torch.stack(list(map(group_checksum, _in_groups(on_gpu)))))
+    return sums
+
+
 def _in_groups(tensors: Tensors) -> Iterator[Tensors]:
     """Each is copied, so a large tensor is cut."""
     for group in Grouping(None, []).split(tensors):

@@ -5,11 +5,13 @@ from itertools import compress, cycle
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.optim import Optimizer
 
 from torch_adasum._optimizer import outer
 from torch_adasum._optimizer.census import Census, take_census
 from torch_adasum._optimizer.checksum import copy_with_checksums
+from torch_adasum._optimizer.edits import Edits
 from torch_adasum._optimizer.grouping import Grouping
 from torch_adasum._reduction.channel import GROUPS_IN_FLIGHT, Channel, Tensors
 from torch_adasum._stored import pickled_in
@@ -32,12 +34,22 @@ class LocalSteps:
         self.stepped = False
         self.agreed: dict[torch.Tensor, torch.Tensor] = {}
         self._checksums: dict[torch.Tensor, int] = {}  # of the agreed values on the CPU
+        self._edits = Edits()
         # Kept between steps, because touching fresh memory costs more than the arithmetic.
         self._spare: dict[torch.Tensor, torch.Tensor] = {}
         self._buffers: dict[object, torch.Tensor] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_edits"}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"stepped": bool(state["agreed"])} | state, _checksums={})
+        vars(self).update({"stepped": bool(state["agreed"])} | state, _checksums={}, _edits=Edits())
+
+    def watch_for_edits(self) -> None:
+        """Until `remember` is called. Only a sum multiplies an edit that all ranks have made."""
+        is_sum = self._channel.op == dist.ReduceOp.SUM
+        if is_sum and self.stepped and dist.get_world_size(self._channel.group) > 1:
+            self._edits.watch(list(self.agreed))
 
     @torch.no_grad()
     def remember(self, parameters: Tensors) -> None:
@@ -46,6 +58,7 @@ class LocalSteps:
         Copying them now, and not at the last reduction, keeps what the user has done to them
         before the first local step, such as loading or clamping weights.
         """
+        self._edits.stop()
         if fresh := [each for each in parameters if each not in self.agreed]:
             copies = [self._memory_for(each) for each in fresh]
             sums = copy_with_checksums(copies, fresh)
@@ -61,6 +74,7 @@ class LocalSteps:
     def forget(self) -> None:
         self._spare.update(self.agreed)
         self.count, self.stepped, self.agreed, self._checksums = 0, False, {}, {}
+        self._edits = Edits()
 
     @torch.no_grad()
     def combine(
@@ -92,11 +106,18 @@ class LocalSteps:
             census = take_census(
                 self._channel,
                 self.stepped,
-                [each in self.agreed for each in parameters],
+                [self._edits.found(), *(each in self.agreed for each in parameters)],
                 [self.agreed.get(each, each) for each in parameters],
                 self._checksums,
             )
-            if moved := list(compress(parameters, census.totals)):
+            edited, *movers = census.totals
+            if edited:
+                raise RuntimeError(
+                    "adasum: parameters were changed between two local steps, and SUM would "
+                    "multiply that change by the number of ranks. Call synchronize() before you "
+                    "load or edit them."
+                )
+            if moved := list(compress(parameters, movers)):
                 self.remember(moved)
                 slots = cycle(range(GROUPS_IN_FLIGHT))
                 self._channel.pipeline(

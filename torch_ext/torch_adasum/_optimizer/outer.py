@@ -1,12 +1,14 @@
 """The outer optimizer, which takes a reduction's combined change, negated, for a gradient."""
 
-import warnings
+import weakref
 from typing import Any
 
 import torch
 from torch.optim import LBFGS, Optimizer, SparseAdam
 
 from torch_adasum._reduction.channel import Tensors
+
+_just_loaded: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
 def parameters_of(optimizer: Optimizer) -> Tensors:
@@ -28,18 +30,26 @@ def check(outer: Optimizer, inner: Optimizer) -> None:
             )
 
 
-def warn_if_erased(outer: Optimizer, state_dict: dict[str, Any]) -> None:
-    """A hook before its load. `dcp.load` reads no state for an optimizer that had none."""
-    if outer.state and not state_dict["state"]:
-        warnings.warn(
-            "adasum: this load erases the outer optimizer's state. That is saved and loaded with "
-            "the DistributedOptimizer's, so do not list the outer optimizer in a checkpoint too.",
-            stacklevel=1,
-        )
+def load_outer(outer: Optimizer, state_dict: dict[str, Any] | None) -> None:
+    outer.state.clear()  # its momentum belongs to the training that was left
+    if state_dict is not None:
+        outer.load_state_dict(state_dict)
+    _just_loaded.add(outer)
+
+
+def keep_loaded_state(outer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any] | None:
+    """A hook before its load, for a checkpoint that lists it beside the DistributedOptimizer.
+
+    `dcp.load` reads no state for an optimizer that had none, and so would erase what we loaded.
+    """
+    if outer in _just_loaded and outer.state and not state_dict["state"]:
+        return outer.state_dict()
+    return None
 
 
 def step(outer: Optimizer, gradients: dict[torch.Tensor, torch.Tensor]) -> None:
     """The parameters' own gradients are back in place afterwards."""
+    _just_loaded.discard(outer)
     own = {each: each.grad for each in parameters_of(outer)}
     try:
         for each in own:

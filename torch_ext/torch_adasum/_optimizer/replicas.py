@@ -1,15 +1,17 @@
 """Checks that the ranks hold the same model, and copies one rank's values to the others."""
 
-import warnings
+import gc
 from itertools import pairwise
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.optim import Optimizer
 
 from torch_adasum import _compat
+from torch_adasum._compat import ddps
 from torch_adasum._group.rendezvous import Settings, check_shared
+from torch_adasum._optimizer import plain_data
+from torch_adasum._optimizer.grouping import Grouping
 from torch_adasum._reduction.channel import Tensors
 
 
@@ -48,21 +50,25 @@ def _check_disjoint(parameters: Tensors, device: torch.device) -> None:
             )
 
 
-def warn_if_under_ddp(parameters: Tensors, group: dist.ProcessGroup | None) -> None:
-    ours = set(dist.get_process_group_ranks(group or _compat.c10d.default_group()))
-    for ddp in _compat.model.live_ddps() if len(ours) > 1 else []:
-        if set(parameters).isdisjoint(_compat.ddp.parameters(ddp)):
-            continue
-        # DDP inside each node, with this optimizer across them, is sound.
-        if len(ours.intersection(_compat.c10d.ranks_of(ddp.process_group))) > 1:
-            warnings.warn(
+def check_not_under_ddp(parameters: Tensors, group: dist.ProcessGroup | None) -> None:
+    if _shares_ranks_with_ddp(parameters, group):
+        gc.collect()  # the DDP may be garbage
+        if _shares_ranks_with_ddp(parameters, group):
+            raise ValueError(
                 "adasum: these parameters are also in DistributedDataParallel, which gives all "
-                "ranks the same gradient, so DistributedOptimizer adds nothing to its mean. Use "
+                "ranks the same gradient, so DistributedOptimizer would only take its mean. Use "
                 "torch_adasum.attach(model, optimizer) with the plain optimizer, or "
-                "attach(trainer), or else train without DDP.",
-                stacklevel=1,
+                "attach(trainer), or else train without DDP."
             )
-            return
+
+
+def _shares_ranks_with_ddp(parameters: Tensors, group: dist.ProcessGroup | None) -> bool:
+    """DDP inside each node, with this optimizer across them, shares only this rank."""
+    ranks_of, group = _compat.c10d.ranks_of, group or _compat.c10d.default_group()
+    return any(
+        len({*ranks_of(group)} & {*ranks_of(ddp.process_group)}) > 1
+        for ddp in ddps.holding(parameters)
+    )
 
 
 def describe(tensors: Tensors, kind: str) -> Settings:
@@ -75,25 +81,25 @@ def describe(tensors: Tensors, kind: str) -> Settings:
 
 
 def check_ranks_agree(own: Settings, group: dist.ProcessGroup | None) -> None:
-    by_rank: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(by_rank, own, group)
+    by_rank = plain_data.all_gather(own, group)
     check_shared(by_rank, list(by_rank[0]))
 
 
 def broadcast_parameters(parameters: Tensors, source: int, group: dist.ProcessGroup | None) -> None:
-    for parameter in parameters:
+    """Raises if it fails, on a GPU too, and then leaves no parameter with undefined values."""
+    for piece in Grouping(None, []).split(parameters):
         # Memory formats may differ between ranks.
-        value = parameter.detach().contiguous()
-        dist.broadcast(value, group=group, group_src=source)
-        if not parameter.is_contiguous():
+        values = [each.detach().clone(memory_format=torch.contiguous_format) for each in piece]
+        for value in values:
+            dist.broadcast(value, group=group, group_src=source)
+        if values[0].is_cuda:
+            dist.barrier(group)  # a stream runs on after a failure
+        for parameter, value in zip(piece, values, strict=True):
             parameter.detach().copy_(value)
 
 
 def broadcast_state(optimizer: Optimizer, source: int, group: dist.ProcessGroup | None) -> None:
     is_source = dist.get_rank(group) == source
-    # Pickled on a GPU, the state would be unpickled on that same GPU by every rank.
-    state = optimizer.state_dict() if is_source else {}
-    box = [_compat.checkpoint.tree_map_only(torch.Tensor, torch.Tensor.cpu, state)]
-    dist.broadcast_object_list(box, group=group, group_src=source)
+    state = plain_data.broadcast(optimizer.state_dict() if is_source else None, source, group)
     if not is_source:
-        optimizer.load_state_dict(box[0])
+        optimizer.load_state_dict(state)

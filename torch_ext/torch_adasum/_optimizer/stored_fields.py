@@ -7,6 +7,8 @@ from torch_adasum._stored import check_version
 
 KEY = "adasum"
 VERSION = 2
+# Never stored. `dcp.load` sets it for format 1, which took each tensor from any one rank.
+FROM_ANY_RANK = "from_any_rank"
 
 Stored = dict[str, Any]
 

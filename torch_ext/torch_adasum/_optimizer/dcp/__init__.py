@@ -1,14 +1,14 @@
 """Makes torch.distributed.checkpoint safe for DistributedOptimizer.
 
 It assumes that a plain tensor is equal on all ranks, keeps only an optimizer's "state" and
-"param_groups", and takes a hidden step. None of that has a hook, so four of its functions are
+"param_groups", and takes a hidden step. None of that has a hook, so five of its functions are
 wrapped. They treat other optimizers as before.
 """
 
 import functools
 
 from torch_adasum import _compat
-from torch_adasum._optimizer.dcp import by_name, by_rank, loading
+from torch_adasum._optimizer.dcp import by_name, by_rank, loading, one_model
 
 
 @functools.cache
@@ -17,5 +17,6 @@ def install(find: by_name.Find) -> None:
         get_state=functools.partial(by_name.get_state, find),
         set_state=functools.partial(by_name.set_state, find),
         before_save=by_rank.packed,
+        save_planner=one_model.planner_for,
         load=loading.load,
     )

@@ -6,14 +6,16 @@ beside its result.
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
+from torch import nn
 from torch.optim import Optimizer
 
 from torch_adasum._compat.checkpoint import tree_map_only
+from torch_adasum._optimizer import plain_data
 from torch_adasum._optimizer.checkpoint import Checkpoint, snapshot
 from torch_adasum._optimizer.dcp.by_rank import unpacked
 from torch_adasum._optimizer.outer import parameters_of
@@ -26,6 +28,7 @@ Find = Callable[[Optimizer], Checkpoint | None]
 def get_state(
     find: Find, plain: Callable[..., Stored], model: Any, optimizers: Any, info: Any
 ) -> Stored:
+    optimizers = _without_outer(find, optimizers)
     found = [find(each) for each in optimizers]
     with contextlib.ExitStack() as stack:
         for ours in filter(None, found):
@@ -43,18 +46,17 @@ def get_state(
 def set_state(
     find: Find, plain: Callable[..., None], model: Any, optimizers: Any, state: Stored, info: Any
 ) -> None:
-    for each in optimizers:
+    for each in _without_outer(find, optimizers):
         ours = find(each)
         whole = unpacked(state, per_rank=ours is not None and ours.takes_local_steps)
         if ours is None:
             plain(model, (each,), without_own(whole), info)
             continue
         ours, optimizer = _named(ours, info), ours.optimizer
-        box = [own_part(whole, ours.description()["names"])]
+        fields = own_part(whole, ours.description()["names"])
         if info.broadcast_from_rank0:
-            box = _on_cpu(box)
-            dist.broadcast_object_list(box)
-        with ours.loading(box[0]) as stored:
+            fields = plain_data.broadcast(fields, 0, None)
+        with ours.loading(fields) as stored:
             # Torch loads only the kinds of state that it finds, or that its hidden step makes.
             if not all(optimizer.state.get(p) for p in parameters_of(optimizer) if p.requires_grad):
                 optimizer.state.clear()
@@ -62,6 +64,24 @@ def set_state(
             filled = _filled(without_own(whole), names, set(stored["stateless"]))
             with _weights_kept(optimizer):
                 plain(model, (optimizer,), filled, info)
+        if info.handle_model and stored["agreed"]:
+            _after_next_load(model, functools.partial(ours.load_steps, stored))
+
+
+def _without_outer(find: Find, optimizers: Any) -> list[Optimizer]:
+    """An outer optimizer's state is in our fields, and by name would replace the inner one's."""
+    outers = [ours.outer for ours in map(find, optimizers) if ours]
+    return [each for each in optimizers if each not in outers]
+
+
+def _after_next_load(model: nn.Module, action: Callable[[], None]) -> None:
+    """`set_state_dict` loads the model last, which would give every rank rank 0's pending steps."""
+
+    def once(*_: object) -> None:
+        handle.remove()
+        action()
+
+    handle = model.register_load_state_dict_post_hook(once)
 
 
 def _filled(state: Stored, names: list[set[str]], stateless: set[int]) -> Stored:

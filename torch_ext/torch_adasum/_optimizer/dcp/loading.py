@@ -3,12 +3,10 @@
 The template gives way to a *request* for what the checkpoint holds for this rank.
 """
 
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from torch_adasum._optimizer.dcp.by_rank import (
     children,
@@ -19,6 +17,7 @@ from torch_adasum._optimizer.dcp.by_rank import (
     unpacked,
 )
 from torch_adasum._optimizer.stored_fields import (
+    FROM_ANY_RANK,
     KEY,
     Stored,
     check_groups,
@@ -95,6 +94,8 @@ class _Load:
         for key in own_keys(loaded):
             for field in "agreed", "local":
                 loaded[key][field] = {int(i): v for i, v in loaded[key].get(field, {}).items()}
+            if loaded[key].get("version") == 1:
+                loaded[key][FROM_ANY_RANK] = True
         if "state" in loaded:
             ids = {str(each): each for group in state["param_groups"] for each in group["params"]}
             loaded["state"] = {ids.get(key, key): each for key, each in loaded["state"].items()}
@@ -120,7 +121,6 @@ class _Load:
 
     def _unpacked_request(self, saved: dict[Path, Any]) -> Stored:
         """For a state that is equal on all ranks, or of format 1."""
-        self._warn_of_mixed_moments(saved)
         request, keys = without_own(self.template), own_keys(self.template)
         if KEY in keys:  # keyed by index, and with no hidden step to fill it
             request["state"] = {}
@@ -131,19 +131,6 @@ class _Load:
             is_there = torch.is_tensor(own.get(path))
             request[_joined(path)] = own[path] if is_there else _room_for(saved[path])
         return request
-
-    def _warn_of_mixed_moments(self, saved: dict[Path, Any]) -> None:
-        has_moments = any(str(path[0]).split(".")[0] == "state" for path in saved)
-        is_current = any(path[1:] == ("per_rank",) for path in saved)
-        has_peers = dist.get_world_size() > 1
-        if is_per_rank(self.template) and has_moments and has_peers and not is_current:
-            warnings.warn(
-                "adasum: this checkpoint holds one optimizer state for all ranks. That is sound if "
-                "a plain optimizer wrote it. If a DistributedOptimizer with local steps wrote it "
-                "in format 1, it mixes the moments of different ranks, which can give huge steps: "
-                "load only the model then.",
-                stacklevel=1,
-            )
 
 
 def _is_ours(value: Any) -> bool:
