@@ -133,6 +133,12 @@ std::string forkedMessage() {
   return "adasum: a forked child, such as a DataLoader's worker, cannot use its parent's group";
 }
 
+std::string noThreadMessage(std::string_view thread, const std::string& cause) {
+  return "could not start the thread " + std::string(thread) + " (" + cause +
+         "). The process has no address space left for its stack, or may have no more threads. "
+         "Free memory, or raise ulimit -v, ulimit -u or the container's limit on processes.";
+}
+
 std::string waitExpiredMessage(const OperationId& operation, std::chrono::milliseconds given) {
   return "adasum: " + titleOf(operation) + " did not finish within the " +
          std::to_string(given.count()) +

@@ -13,6 +13,7 @@ std::string failureMessage(const OperationId& operation, const Failure& failure)
 // The error of a call that is made after `failure`.
 std::string refusalMessage(const Failure& failure);
 std::string forkedMessage();
+std::string noThreadMessage(std::string_view thread, const std::string& cause);
 
 // Nothing has failed in the rest.
 std::string waitExpiredMessage(const OperationId& operation, std::chrono::milliseconds given);

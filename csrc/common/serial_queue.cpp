@@ -1,17 +1,26 @@
 #include "common/serial_queue.h"
 
-#include <pthread.h>
-
 #include <utility>
 
+#include "common/thread.h"
+
 namespace adasum {
+
+void SerialQueue::start() {
+  const std::scoped_lock lock(mutex_);
+  startLocked();
+}
+
+void SerialQueue::startLocked() {
+  if (!thread_.joinable()) {
+    thread_ = startThread(name_, [this] { serve(); });
+  }
+}
 
 void SerialQueue::post(std::function<void()> job) {
   {
     const std::scoped_lock lock(mutex_);
-    if (!thread_.joinable()) {
-      thread_ = std::thread(&SerialQueue::serve, this);
-    }
+    startLocked();
     jobs_.push_back(std::move(job));
   }
   changed_.notify_one();
@@ -42,7 +51,6 @@ void SerialQueue::join() {
 }
 
 void SerialQueue::serve() {
-  pthread_setname_np(pthread_self(), name_);
   std::unique_lock lock(mutex_);
   while (true) {
     changed_.wait(lock, [&] { return jobs_.empty() ? stopping_ : !busy_; });

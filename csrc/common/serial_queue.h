@@ -14,6 +14,8 @@ class SerialQueue {
   explicit SerialQueue(const char* name) : name_(name) {}
   ~SerialQueue() { join(); }
 
+  // Throws if there can be no thread. For those whose post() must not fail later.
+  void start();
   // Jobs do not throw.
   void post(std::function<void()> job);
 
@@ -26,6 +28,7 @@ class SerialQueue {
   void join();
 
  private:
+  void startLocked();
   void serve();
 
   const char* name_;

@@ -1,7 +1,6 @@
 #include "backend/c10d/backend.h"
 
 #include <c10/util/ScopeExit.h>
-#include <pthread.h>
 
 #include "backend/tensors/allocator.h"
 
@@ -9,13 +8,6 @@ namespace adasum {
 namespace {
 
 std::atomic<uint64_t> backendsMade = 0;
-
-// Cheaper than getpid(), which is a system call.
-uint64_t forksSoFar() {
-  static uint64_t forks = 0;
-  [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { ++forks; });
-  return forks;
-}
 
 std::shared_ptr<GroupState> closedState(std::chrono::milliseconds timeout, Failure::Kind reason) {
   auto state = std::make_shared<GroupState>(GroupLabel{}, timeout, /*blockingWait=*/false,
@@ -29,8 +21,7 @@ std::shared_ptr<GroupState> closedState(std::chrono::milliseconds timeout, Failu
 
 Backend::Backend(Membership membership)
     : c10d::Backend(membership.transport->rank(), membership.transport->size()),
-      id_(++backendsMade),
-      forks_(forksSoFar()) {
+      id_(++backendsMade) {
   const auto group = std::make_shared<Group>(std::move(membership));
   current_ = {group, group->state()};
 }
@@ -38,7 +29,6 @@ Backend::Backend(Membership membership)
 Backend::Backend(int rank, int size, std::chrono::milliseconds timeout)
     : c10d::Backend(rank, size),
       id_(++backendsMade),
-      forks_(forksSoFar()),
       current_{nullptr, closedState(timeout, Failure::Kind::NotConfigured)} {}
 
 Backend::~Backend() {
@@ -52,10 +42,6 @@ Backend::~Backend() {
 Backend::Current Backend::current() const {
   const std::scoped_lock lock(mutex_);
   return current_;
-}
-
-bool Backend::inForkedChild() const {
-  return forksSoFar() != forks_;
 }
 
 std::shared_ptr<Group> Backend::group() const {
@@ -112,11 +98,11 @@ void Backend::closeGroup(std::chrono::milliseconds grace, Failure::Kind reason) 
     return;
   }
   const auto letGo = c10::make_scope_exit([&] {
-    BackendPtr lastSplit;  // goes after the lock, as `group` does
+    decltype(lastSplits_) lastSplits;  // these go after the lock, as `group` does
     const std::scoped_lock lock(mutex_);
     if (current_.group == group) {
       current_.group.reset();
-      lastSplit.swap(lastSplit_);
+      lastSplits.swap(lastSplits_);
     }
   });
   group->close(grace, reason);
@@ -150,6 +136,9 @@ Lateness::Report Backend::lateness() const {
 }
 
 void Backend::waitForPendingWorks() {
+  if (inForkedChild()) {
+    throwIfUnusable();
+  }
   if (const auto [group, state] = current(); group) {
     group->drain(Clock::now() + state->timeout());
   }
@@ -211,15 +200,20 @@ BackendPtr Backend::split(const c10::intrusive_ptr<c10d::Store>& store,
     return {};
   }
   // Torch may ask once for each device type, with the same store, and keeps only the first answer.
-  if (lastSplitStore_.lock() != store) {
-    lastSplit_ = group()->split()(store, ranks, options->group_name, options->timeout, options);
-    lastSplitStore_ = store;
-    // As on NCCL, so that the child's first messages need not involve all of its ranks.
-    if (bound_device_id_) {
-      lastSplit_->eagerConnectSingleDevice(*bound_device_id_);
-    }
+  const std::thread::id thread = std::this_thread::get_id();
+  if (const std::scoped_lock lock(mutex_); lastSplits_[thread].store == store) {
+    return lastSplits_[thread].backend;
   }
-  return lastSplit_;
+  BackendPtr child = group()->split()(store, ranks, options->group_name, options->timeout, options);
+  // As on NCCL, so that the child's first messages need not involve all of its ranks.
+  if (bound_device_id_) {
+    child->eagerConnectSingleDevice(*bound_device_id_);
+  }
+  Split other{store, child};  // the one before goes after the lock
+  if (const std::scoped_lock lock(mutex_); current_.group) {
+    std::swap(lastSplits_[thread], other);
+  }
+  return child;
 }
 
 }  // namespace adasum

@@ -71,12 +71,18 @@ class Backend final : public c10d::Backend {
 
   int64_t scratchBytes();
   Lateness::Report lateness() const;
-  void throwIfUnusable() { current().state->throwIfUnusable(); }
+  void throwIfUnusable() const { group(); }
+  void confirmCalls() const { group()->state()->confirmGroupedCalls(); }
 
  private:
   struct Current {
     std::shared_ptr<Group> group;  // null without members, as once closed: Python may keep us
     std::shared_ptr<GroupState> state;
+  };
+
+  struct Split {
+    c10::intrusive_ptr<c10d::Store> store;
+    BackendPtr backend;
   };
 
   Current current() const;
@@ -85,8 +91,7 @@ class Backend final : public c10d::Backend {
   void checkOutsideCallbacks() const;
   void closeGroup(std::chrono::milliseconds grace, Failure::Kind reason);
   std::shared_ptr<const Reconfigure> reconfigurer() const;
-  // A child has the group's connections and memory, but none of its threads.
-  bool inForkedChild() const;
+  bool inForkedChild() const { return home_.inForkedChild(); }
 
   // Makes a call on the group, as a part of this thread's batch if one is open.
   template <class Make>
@@ -97,15 +102,13 @@ class Backend final : public c10d::Backend {
                 Method method, Arguments&... arguments);
 
   uint64_t id_;
-  uint64_t forks_;  // that led to the process that made it
+  HomeProcess home_;
   mutable std::mutex mutex_;
   Current current_;
   std::atomic<bool> closed_ = false;
   std::string handle_;
   std::shared_ptr<const Reconfigure> reconfigure_;
-
-  c10::weak_intrusive_ptr<c10d::Store> lastSplitStore_{c10::intrusive_ptr<c10d::Store>()};
-  BackendPtr lastSplit_;
+  std::map<std::thread::id, Split> lastSplits_;  // by the thread that asked
 };
 
 }  // namespace adasum

@@ -1,24 +1,27 @@
 #include "backend/engine/callbacks.h"
 
-#include <pthread.h>
-
+#include <iostream>
 #include <utility>
+
+#include "common/thread.h"
 
 namespace adasum {
 namespace {
-
-constexpr size_t kMostCallbackThreads = 4;
 
 thread_local Callbacks* serving = nullptr;
 thread_local uint64_t servedPlace = Callbacks::kNoPlace;
 
 }  // namespace
 
-void Callbacks::reserve(uint64_t place) {
+void Callbacks::start() {
   const std::scoped_lock lock(mutex_);
   if (threads_.empty() && !stopping_) {
-    threads_.emplace_back(&Callbacks::serve, this);
+    addThread();
   }
+}
+
+void Callbacks::reserve(uint64_t place) {
+  const std::scoped_lock lock(mutex_);
   if (place != kNoPlace) {
     queue_.emplace(place, nullptr);
   }
@@ -65,17 +68,14 @@ bool Callbacks::waitForEarlierJobs(Clock::duration most) {
   });
 }
 
-void Callbacks::liftThreadLimit() {
-  const std::scoped_lock lock(mutex_);
-  limited_ = false;
-  if (!queue_.empty()) {
-    addSpareThread();
-  }
-}
-
 void Callbacks::join() {
   std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return queue_.empty() && running_.empty(); });
+  while (
+      !changed_.wait_for(lock, kStuckAfter, [&] { return queue_.empty() && running_.empty(); })) {
+    if (lacksThread_) {
+      addSpareThread();
+    }
+  }
   stopping_ = true;
   std::vector<std::thread> threads = std::exchange(threads_, {});
   lock.unlock();
@@ -83,17 +83,26 @@ void Callbacks::join() {
   std::ranges::for_each(threads, &std::thread::join);
 }
 
+void Callbacks::addThread() {
+  threads_.reserve(threads_.size() + 1);
+  threads_.push_back(startThread("adasum-callback", [this] { serve(); }));
+}
+
 void Callbacks::addSpareThread() {
-  if (running_.size() == threads_.size() && (!limited_ || threads_.size() < kMostCallbackThreads)) {
-    try {
-      threads_.emplace_back(&Callbacks::serve, this);
-    } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): jobs still run in turn
+  try {
+    if (running_.size() == threads_.size()) {
+      addThread();
+      lacksThread_ = false;
+    }
+  } catch (const std::exception& error) {
+    // Jobs still run in turn, but one that waits for a later one hangs.
+    if (!std::exchange(lacksThread_, true)) {
+      std::cerr << std::string("adasum: ") + error.what() + "\n";
     }
   }
 }
 
 void Callbacks::serve() {
-  pthread_setname_np(pthread_self(), "adasum-callback");
   serving = this;
   std::unique_lock lock(mutex_);
   while (true) {

@@ -4,7 +4,8 @@
 // Callbacks may make collective calls, which all ranks must make in one order. So jobs run one at a
 // time, in the order of their *places*. But a callback may also wait for a later future. So when
 // all running jobs are *stuck*, that is, have run for a while, the next starts on a spare thread.
-// Its collective calls then wait until the earlier jobs have returned.
+// Its collective calls then wait until the earlier jobs have returned. Any number of jobs may wait
+// for later ones, so the spare threads have no limit.
 #pragma once
 
 #include <condition_variable>
@@ -25,6 +26,8 @@ class Callbacks {
 
   ~Callbacks() { join(); }
 
+  // Comes first, and throws if there can be no thread.
+  void start();
   // Comes before post(), and holds back later places until then.
   void reserve(uint64_t place);
   // Jobs do not throw.
@@ -38,8 +41,6 @@ class Callbacks {
   bool waitUntilIdle(Clock::duration most);
   static bool waitForEarlierJobs(Clock::duration most);
 
-  // For closing, which must end any deadlock among the jobs.
-  void liftThreadLimit();
   // Finishes all jobs. Later ones run on the thread that posts them.
   void join();
 
@@ -49,6 +50,7 @@ class Callbacks {
     Clock::time_point since;
   };
 
+  void addThread();
   void addSpareThread();
   void serve();
 
@@ -57,7 +59,7 @@ class Callbacks {
   std::multimap<uint64_t, std::function<void()>> queue_;  // no job yet where only reserved
   std::list<Running> running_;                            // oldest first
   std::vector<std::thread> threads_;
-  bool limited_ = true;
+  bool lacksThread_ = false;
   bool stopping_ = false;
 };
 

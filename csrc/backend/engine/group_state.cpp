@@ -116,6 +116,25 @@ void GroupState::throwIfUnusable() const {
   }
 }
 
+void GroupState::confirmGroupedCalls() {
+  for (const OperationPtr& operation : tracked(/*collectivesOnly=*/true)) {
+    if (!operation->call().grouped) {
+      continue;
+    }
+    if (!operation->usesStream()) {
+      operation->blockThread();  // it times out by itself
+    } else if (!operation->blockThread(Clock::now() + timeout())) {
+      fail(*operation, timedOut(timeout()));
+    } else if (const Failure* failure = operation->failure()) {
+      fail(*operation, *failure);
+    } else {
+      forget(*operation);
+    }
+  }
+  // An abort ends kernels too, but the group is marked before it.
+  throwIfUnusable();
+}
+
 Failure GroupState::fail(const Operation& operation, Failure cause) {
   cause.operation = operation.id();
   const std::exception_ptr original = std::exchange(cause.original, nullptr);

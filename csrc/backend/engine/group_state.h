@@ -4,6 +4,7 @@
 
 #include "backend/engine/callbacks.h"
 #include "backend/engine/operation.h"
+#include "common/forks.h"
 
 namespace adasum {
 
@@ -43,6 +44,7 @@ class GroupState {
              OnFailure onFailure);
 
   const std::shared_ptr<const GroupLabel>& label() const { return label_; }
+  bool inForkedChild() const { return home_.inForkedChild(); }
   bool blockingWait() const { return blockingWait_; }
   std::chrono::milliseconds timeout() const { return timeout_; }
   void setTimeout(std::chrono::milliseconds timeout) { timeout_ = timeout; }
@@ -73,6 +75,9 @@ class GroupState {
   bool closed() const { return closed_; }
   // Throws what a call would, if the group is broken or closed.
   void throwIfUnusable() const;
+  // The same, once all Adasum and grouped calls so far have ended. If it returns, those on streams
+  // have succeeded.
+  void confirmGroupedCalls();
   // Breaks the group, if this is its first failure. Returns the first, once it is known who is
   // missing.
   Failure fail(const Operation& operation, Failure cause);
@@ -99,6 +104,7 @@ class GroupState {
   Failure firstFailure() const;
 
   std::shared_ptr<const GroupLabel> label_;
+  HomeProcess home_;
   bool blockingWait_;
   std::atomic<std::chrono::milliseconds> timeout_;
   std::atomic<uint64_t> sequence_ = 0;

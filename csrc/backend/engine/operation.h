@@ -17,6 +17,7 @@ struct Call {
   c10::Device device = at::kCPU;
   int peer = -1;  // of a send, or of a receive that names one
   int root = -1;
+  bool grouped = false;  // an Adasum or grouped allreduce
 
   bool collective() const { return !c10d::isP2POp(type); }
 };

@@ -54,6 +54,9 @@ void Work::help(Clock::time_point deadline) const {
 }
 
 bool Work::isCompleted() {
+  if (group_->inForkedChild()) {
+    return true;
+  }
   help(Clock::time_point::min());
   const bool ended = operation_->poll();
   if (ended) {
@@ -67,7 +70,14 @@ bool Work::isSuccess() const {
 }
 
 std::exception_ptr Work::exception() const {
-  const Failure* failure = operation_->poll() ? operation_->failure() : nullptr;
+  return group_->inForkedChild() || operation_->poll() ? knownError() : nullptr;
+}
+
+std::exception_ptr Work::knownError() const {
+  if (group_->inForkedChild() && !hasEnded(operation_->state())) {
+    return backendError(forkedMessage());  // no thread of the child would ever end it
+  }
+  const Failure* failure = operation_->failure();
   return failure != nullptr ? exceptionFor(operation_->id(), *failure) : nullptr;
 }
 
@@ -78,17 +88,19 @@ int Work::sourceRank() const {
 }
 
 void Work::throwIfFailed() const {
-  if (const Failure* failure = operation_->failure()) {
-    // Streams are failed before anyone knows who is missing.
-    std::rethrow_exception(exceptionFor(operation_->id(), operation_->usesStream()
-                                                              ? group_->fail(*operation_, *failure)
-                                                              : *failure));
+  // Streams are failed before anyone knows who is missing.
+  if (const Failure* failure = operation_->failure();
+      failure != nullptr && operation_->usesStream() && !group_->inForkedChild()) {
+    std::rethrow_exception(exceptionFor(operation_->id(), group_->fail(*operation_, *failure)));
+  }
+  if (const std::exception_ptr error = knownError()) {
+    std::rethrow_exception(error);
   }
 }
 
 Tensors Work::result() {
-  TORCH_CHECK(operation_->usesStream() || operation_->poll(), "adasum: ", titleOf(operation_->id()),
-              " has no result yet; call wait() first");
+  TORCH_CHECK(operation_->usesStream() || group_->inForkedChild() || operation_->poll(),
+              "adasum: ", titleOf(operation_->id()), " has no result yet; call wait() first");
   throwIfFailed();
   return outputs_;
 }
@@ -138,6 +150,10 @@ void Work::blockThread() {
 }
 
 void Work::synchronize() {
+  if (group_->inForkedChild()) {
+    throwIfFailed();
+    return;
+  }
   if (!operation_->call().device.is_cpu()) {
     // Work that passes through the host has nothing on a stream to wait for.
     if (!operation_->usesStream()) {
@@ -150,7 +166,9 @@ void Work::synchronize() {
 }
 
 bool Work::wait(std::chrono::milliseconds timeout) {
-  if (timeout != kNoTimeout) {
+  if (group_->inForkedChild()) {
+    throwIfFailed();
+  } else if (timeout != kNoTimeout) {
     if (!blockThreadUntil(Clock::now() + std::min(timeout, kCentury))) {
       std::rethrow_exception(backendError(waitExpiredMessage(operation_->id(), timeout)));
     }

@@ -49,6 +49,8 @@ class Work final : public c10d::Work {
   bool blockThreadUntil(Clock::time_point deadline);
   void help(Clock::time_point deadline) const;
   void noteEndSeen();
+  // Asks neither the device nor the group.
+  std::exception_ptr knownError() const;
   void throwIfFailed() const;
 
   FuturePtr heldFuture() const;

@@ -9,6 +9,9 @@ FuturePtr makeFuture(c10::Device device, const c10::TypePtr& type) {
 }
 
 FuturePtr Work::getFuture() {
+  if (group_->inForkedChild()) {
+    return completedFuture();
+  }
   help(Clock::time_point::min());
   return operation_->usesStream() ? futureOnStream() : futureOnHost();
 }
@@ -43,6 +46,7 @@ FuturePtr Work::futureOnHost() {
   if (hasEnded(operation_->state()) && (endSeen_ || !collective || callbacks.idle())) {
     return completedFuture();
   }
+  callbacks.start();
   FuturePtr future = newFuture();
   if (const std::scoped_lock lock(mutex_); future_) {
     return future_;
@@ -80,7 +84,8 @@ FuturePtr Work::heldFuture() const {
 }
 
 FuturePtr Work::newFuture() const {
-  const c10::Device device = operation_->call().device;
+  // A child cannot use CUDA.
+  const c10::Device device = group_->inForkedChild() ? at::kCPU : operation_->call().device;
   return futureValue_.isNone() ? makeFuture(device) : makeFuture(device, c10::PyObjectType::get());
 }
 
@@ -91,8 +96,8 @@ FuturePtr Work::completedFuture() const {
 }
 
 void Work::complete(c10::ivalue::Future& future) const {
-  if (const Failure* failure = operation_->failure()) {
-    future.setError(exceptionFor(operation_->id(), *failure));
+  if (const std::exception_ptr error = knownError()) {
+    future.setError(error);
   } else if (futureValue_.isNone()) {
     future.markCompleted(outputs_);
   } else {

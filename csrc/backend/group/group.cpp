@@ -72,8 +72,6 @@ void Group::waitUntilQuiet(Clock::time_point deadline) {
 }
 
 void Group::close(std::chrono::milliseconds grace, Failure::Kind reason) {
-  state_->collectiveCallbacks.liftThreadLimit();
-  state_->messageCallbacks.liftThreadLimit();
   try {
     waitUntilQuiet(Clock::now() + grace);
   } catch (...) {

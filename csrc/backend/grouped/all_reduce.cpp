@@ -81,11 +81,12 @@ StreamBody overNccl(const Schedule& schedule, const RequestPtr& request,
 WorkPtr submitAllReduce(Engine& engine, Devices& devices, Tensors tensors,
                         const GroupedOptions& options) {
   const bool scatters = options.onMesh.mesh && options.onMesh.mesh->shards() > 1;
-  const Call call{scatters ? c10d::OpType::REDUCE_SCATTER : c10d::OpType::ALLREDUCE,
-                  scatters                      ? "reduce_scatter(ADASUM)"
-                  : options.op.op_ == kAdasumOp ? "all_reduce(ADASUM)"
-                                                : "grouped_all_reduce",
-                  tensors.empty() ? c10::Device(at::kCPU) : tensors[0].device()};
+  const Call call{.type = scatters ? c10d::OpType::REDUCE_SCATTER : c10d::OpType::ALLREDUCE,
+                  .name = scatters                      ? "reduce_scatter(ADASUM)"
+                          : options.op.op_ == kAdasumOp ? "all_reduce(ADASUM)"
+                                                        : "grouped_all_reduce",
+                  .device = tensors.empty() ? c10::Device(at::kCPU) : tensors[0].device(),
+                  .grouped = true};
   if (tensors.empty()) {
     return engine.skip(call);
   }

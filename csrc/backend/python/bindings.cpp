@@ -218,6 +218,7 @@ void bindBackend(py::module_& module) {
       .def("scratch_bytes", &Backend::scratchBytes, WithoutGil())
       .def("lateness", &latenessOf)
       .def("throw_if_unusable", &Backend::throwIfUnusable, WithoutGil())
+      .def("confirm_calls", &Backend::confirmCalls, WithoutGil())
       .def("close", &Backend::close, WithoutGil())
       .def("allow_reconfigure", &Backend::allowReconfigure)
       .def("disband", &Backend::disband, WithoutGil())

@@ -22,6 +22,9 @@ WorkPtr PointToPoint::post(Call call, const Tensors& tensors, int tag) {
   std::shared_ptr<Mailbox> mailbox;
   WorkPtr posted;
   const auto post = [&] {
+    if (toItself || !call.device.is_cpu()) {
+      finisher_.start();
+    }
     mailbox = toItself ? nullptr : transport_->mailbox(engine_.state().timeout());
     if (mailbox) {
       mailbox_ = mailbox.get();

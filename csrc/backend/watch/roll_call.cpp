@@ -97,7 +97,11 @@ Answer RollCall::ask(std::function<Answer(c10d::Store&)> question) const {
     }
     return over->load();
   };
-  return runOnHelper(call, 2 * kGrace, justAnswered) ? *answer : Answer{};
+  try {
+    return runOnHelper(call, 2 * kGrace, justAnswered) ? *answer : Answer{};
+  } catch (const std::runtime_error&) {  // no thread to ask on
+    return {};
+  }
 }
 
 Attendance RollCall::afterFailure(const Operation& failed, const std::vector<int>& suspects) const {

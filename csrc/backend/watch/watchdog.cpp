@@ -1,8 +1,8 @@
 #include "backend/watch/watchdog.h"
 
-#include <pthread.h>
-
 #include <iostream>
+
+#include "common/thread.h"
 
 namespace adasum {
 namespace {
@@ -23,10 +23,15 @@ Watchdog::Watchdog(GroupState& group, RollCall rollCall, const Departures& depar
       departures_(departures),
       rank_(rank),
       accelerator_(std::move(accelerator)),
-      thread_([this, stop = stop_.get_future()] { run(stop); }) {}
+      thread_(startThread("adasum-watchdog",
+                          [this, stop = stop_.get_future().share()] { run(stop); })) {}
 
-void Watchdog::run(const std::future<void>& stop) {
-  pthread_setname_np(pthread_self(), "adasum-watchdog");
+Watchdog::~Watchdog() {
+  stop_.set_value();
+  thread_.join();
+}
+
+void Watchdog::run(const std::shared_future<void>& stop) {
   const auto period = [&] {
     return std::clamp<Clock::duration>(group_.timeout() / 16, 10ms, sawStream_ ? 250ms : 1s);
   };

@@ -14,10 +14,10 @@ class Watchdog {
  public:
   Watchdog(GroupState& group, RollCall rollCall, const Departures& departures, int rank,
            Accelerator accelerator);
-  ~Watchdog() { stop_.set_value(); }
+  ~Watchdog();
 
  private:
-  void run(const std::future<void>& stop);
+  void run(const std::shared_future<void>& stop);
   void inspect(Operation& operation, bool& sawCollective);
   void reportStall(const Operation& oldest);
   void policeEntering(const GroupState::Entering& entering);
@@ -37,7 +37,7 @@ class Watchdog {
   Clock::time_point round_;   // when the present one began
   Clock::time_point probed_;  // the last round that probed
   std::promise<void> stop_;
-  std::jthread thread_;  // last, so that it starts last and is joined first
+  std::thread thread_;  // last, so that it starts last
 };
 
 }  // namespace adasum

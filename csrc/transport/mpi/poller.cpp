@@ -1,7 +1,6 @@
 #include "transport/mpi/poller.h"
 
-#include <pthread.h>
-
+#include "common/thread.h"
 #include "transport/abandon.h"
 
 namespace adasum {
@@ -15,7 +14,10 @@ void MpiWork::complete(const std::exception_ptr& error) {
 }
 
 Poller::Poller(std::shared_ptr<Communicator> communicator)
-    : communicator_(std::move(communicator)) {}
+    : communicator_(std::move(communicator)) {
+  finisher_.start();
+  thread_ = startThread("adasum-mpi", [this] { run(); });
+}
 
 Poller::~Poller() {
   {
@@ -36,7 +38,6 @@ c10::intrusive_ptr<c10d::Work> Poller::follow(c10::intrusive_ptr<MpiWork> work) 
 }
 
 void Poller::run() {
-  pthread_setname_np(pthread_self(), "adasum-mpi");
   std::list<Entry> entries;
   while (true) {
     {

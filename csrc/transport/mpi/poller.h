@@ -52,7 +52,7 @@ class Poller {
   bool stopping_ = false;
   // Ending a call may wait for the group's failure, while other requests need polling.
   SerialQueue finisher_{"adasum-finisher"};
-  std::thread thread_{&Poller::run, this};
+  std::thread thread_;
 };
 
 }  // namespace adasum

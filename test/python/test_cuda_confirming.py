@@ -1,0 +1,68 @@
+"""What comes before a step: making sure that the reductions on a stream have succeeded."""
+
+import signal
+import threading
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from gpus import ON_GPU, needs_simulator, simulator
+from test_cuda_waiting import CALLS, release_soon, warm_up, with_late_peer
+from test_waiting import late, release
+from torch_adasum import ADASUM
+from torch_adasum._group.registry import backend_of
+
+pytestmark = ON_GPU
+
+
+@pytest.mark.ranks(2)
+def test_confirming_waits_for_our_calls_and_not_for_nccls_own(rank):
+    work, _, _ = with_late_peer("all_reduce(ADASUM)", rank)
+    release_soon()
+    backend_of(None).confirm_calls()
+    assert work.is_completed()
+    late(rank, "confirmed")
+    work = dist.all_reduce(torch.ones(1, device="cuda"), async_op=True)
+    backend_of(None).confirm_calls()
+    release("confirmed")
+    work.wait(timedelta(seconds=30))
+
+
+@pytest.mark.ranks(2)
+def test_confirming_raises_if_the_comparison_ends_after_the_kernels(rank):
+    warm_up(CALLS["all_reduce(ADASUM)"][0], rank)
+    # The same bytes move, so only the comparison can tell.
+    dist.all_reduce(torch.ones((2, 1) if rank else (1, 2), device="cuda"), ADASUM, async_op=True)
+    with pytest.raises(dist.DistBackendError):
+        backend_of(None).confirm_calls()
+
+
+@pytest.mark.ranks(2, timeout=3000)
+@pytest.mark.parametrize(
+    "way_out",
+    ["aborted", "timed out", pytest.param("network error", marks=needs_simulator), "ctrl-c"],
+)
+def test_confirming_never_returns_for_a_call_that_was_cut_short(rank, way_out):
+    warm_up(CALLS["all_reduce(ADASUM)"][0], rank)
+    dist.barrier()
+    late(rank)
+    if rank == 1:
+        return
+    backend = backend_of(None)
+    dist.all_reduce(torch.ones(2, device="cuda"), ADASUM)
+    if way_out == "aborted":
+        threading.Timer(0.1, backend.abort).start()
+    elif way_out == "timed out":
+        dist.group.WORLD.set_timeout(timedelta(milliseconds=100))
+    elif way_out == "network error":
+        simulator.lose_network()
+    else:
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
+        threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
+    error = KeyboardInterrupt if way_out == "ctrl-c" else dist.DistBackendError
+    with pytest.raises(error, match=None if way_out == "ctrl-c" else way_out):
+        backend.confirm_calls()
+    backend.abort()
+    release()
