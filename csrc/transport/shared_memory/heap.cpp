@@ -9,6 +9,9 @@
 #include <algorithm>
 #include <bit>
 #include <cerrno>
+#include <cstring>
+#include <string_view>
+#include <tuple>
 
 #include "transport/shared_memory/memory_file.h"
 
@@ -54,15 +57,21 @@ void mapPagesNow(std::byte* data, int64_t bytes) {
 }
 
 SharedHeap& SharedHeap::ofProcess() {
+  const auto beforeFork = [] {
+    heapMutex.lock();
+    if (heapOfProcess != nullptr) {
+      heapOfProcess->takeSnapshot();
+    }
+  };
   const auto inChild = [] {
     if (heapOfProcess != nullptr) {
-      heapOfProcess->keepFromParent();
+      heapOfProcess->moveIntoSnapshot();
       heapOfProcess = nullptr;
     }
     heapMutex.unlock();
   };
   [[maybe_unused]] static const int registered =
-      pthread_atfork([] { heapMutex.lock(); }, [] { heapMutex.unlock(); }, inChild);
+      pthread_atfork(beforeFork, [] { heapMutex.unlock(); }, inChild);
   const std::scoped_lock lock(heapMutex);
   if (heapOfProcess == nullptr) {
     heapOfProcess = new SharedHeap;  // never deleted, since tensors may be freed at any time
@@ -77,13 +86,55 @@ SharedHeap::SharedHeap() {
   }
 }
 
-void SharedHeap::keepFromParent() {
-  for (const auto& [data, block] : used_) {
-    // Where this fails, the child must rather crash than write to its parent's tensors.
-    if (mmap(block.data, block.bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED,
-             address_.file, block.offset) == MAP_FAILED) {
-      mprotect(block.data, block.bytes, PROT_READ);
+// The kernel copies on write only what is private, and the parent's blocks must stay shared.
+void SharedHeap::takeSnapshot() {
+  const int64_t bytes = heldBytes_ - idleBytes_;
+  const bool fresh = snapshot_.empty();
+  if (fresh) {
+    void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (data == MAP_FAILED) {  // as it does for no bytes
+      return;
     }
+    madvise(data, bytes, MADV_HUGEPAGE);
+    snapshot_ = {static_cast<std::byte*>(data), static_cast<size_t>(bytes)};
+    mapPagesNow(snapshot_.data(), bytes);
+  }
+  std::byte* copy = snapshot_.data();
+  for (const auto& [data, block] : used_) {
+    for (int64_t at = 0; at < block.bytes; at += kFewestBytes, copy += kFewestBytes) {
+      // Writing would end the sharing with earlier children.
+      if (fresh || std::memcmp(copy, data + at, kFewestBytes) != 0) {
+        std::memcpy(copy, data + at, kFewestBytes);
+      }
+    }
+  }
+}
+
+void SharedHeap::dropSnapshot() const {
+  if (!snapshot_.empty()) {
+    munmap(snapshot_.data(), snapshot_.size());
+    snapshot_ = {};
+  }
+}
+
+void SharedHeap::moveIntoSnapshot() {
+  bool whole = true;
+  int64_t at = 0;
+  for (const auto& [data, block] : used_) {
+    if (snapshot_.empty() || mremap(snapshot_.data() + at, block.bytes, block.bytes,
+                                    MREMAP_MAYMOVE | MREMAP_FIXED, block.data) == MAP_FAILED) {
+      // A fork cannot be failed from here, and most children never look.
+      mprotect(block.data, block.bytes, PROT_NONE);
+      whole = false;
+    }
+    at += block.bytes;
+  }
+  if (!whole) {
+    constexpr std::string_view kMessage =
+        "adasum: there was no memory to copy the shared tensors, such as gradients, for this "
+        "forked "
+        "child. It will crash if it uses them.\n";
+    std::ignore = write(STDERR_FILENO, kMessage.data(), kMessage.size());
   }
   close(address_.file);
 }
@@ -95,6 +146,7 @@ std::byte* SharedHeap::allocate(int64_t bytes) {
   }
   bytes = blockBytesFor(bytes);
   const std::scoped_lock lock(heapMutex);
+  dropSnapshot();
   if (const auto idle = std::ranges::find(idle_, bytes, &Block::bytes); idle != idle_.end()) {
     const Block block = used_[idle->data] = *idle;
     idle_.erase(idle);
@@ -134,6 +186,7 @@ std::byte* SharedHeap::takeFresh(int64_t bytes) {
 
 void SharedHeap::release(std::byte* data) {
   const std::scoped_lock lock(heapMutex);
+  dropSnapshot();
   if (const auto node = used_.extract(data)) {  // or else it is from before a fork
     idleBytes_ += node.mapped().bytes;
     idle_.push_front(node.mapped());
@@ -155,6 +208,7 @@ void SharedHeap::shrinkIdleTo(int64_t bytes) {
 
 std::optional<int64_t> SharedHeap::offsetOf(const std::byte* data, int64_t bytes) const {
   const std::scoped_lock lock(heapMutex);
+  dropSnapshot();
   const auto after = used_.upper_bound(data);
   if (after == used_.begin()) {
     return std::nullopt;

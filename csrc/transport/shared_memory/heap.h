@@ -10,6 +10,7 @@
 #include <map>
 #include <mutex>
 #include <optional>
+#include <span>
 
 namespace adasum {
 
@@ -25,8 +26,7 @@ class SharedHeap {
     ino_t inode = 0;
   };
 
-  // A forked child gets a new one. What it writes to the old one's blocks stays its own, but
-  // elsewhere it sees its parent's later writes. A snapshot would cost each DataLoader a copy.
+  // A forked child gets a new one, and in place of the old one's blocks a private copy.
   static SharedHeap& ofProcess();
 
   const Address& address() const { return address_; }
@@ -49,7 +49,9 @@ class SharedHeap {
   SharedHeap();
   std::byte* takeFresh(int64_t bytes);
   void shrinkIdleTo(int64_t bytes);
-  void keepFromParent();
+  void takeSnapshot();
+  void dropSnapshot() const;
+  void moveIntoSnapshot();
 
   Address address_;
   std::map<const std::byte*, Block> used_;
@@ -58,6 +60,9 @@ class SharedHeap {
   int64_t idleBytes_ = 0;
   int64_t heldBytes_ = 0;  // used or idle
   int64_t fileBytes_ = 0;
+  // The used blocks end to end, as they were at the latest fork. It stays until the heap is next
+  // used, so that children forked in a row, such as a DataLoader's workers, share its pages.
+  mutable std::span<std::byte> snapshot_;
 };
 
 // Pages that are allocated now cannot be missing later, which would be a SIGBUS.

@@ -9,7 +9,7 @@ from functools import partial
 import torch.distributed as dist
 
 from torch_adasum import _flight_recorder
-from torch_adasum._group import gloo, mpi, nccl, registry, rendezvous
+from torch_adasum._group import gloo, mpi, nccl, registry, rendezvous, store_server
 from torch_adasum._group.registry import GroupSpec
 from torch_adasum._native import C, why_no_cuda
 from torch_adasum._options import Options
@@ -42,6 +42,7 @@ def connect(
     own = shared_settings(options) | {"host": socket.gethostname()}
     if options.transport == "mpi":
         own["mpi_rank"] = mpi.rank()
+    store_server.keep_from_children(store)
     store, settings = rendezvous.meet(store, spec.rank, size, timeout, own)
     rendezvous.check_shared(settings, list(shared_settings(options)))
     hosts = [each["host"] for each in settings]

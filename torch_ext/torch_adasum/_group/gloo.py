@@ -8,12 +8,11 @@ from typing import Any
 
 import torch.distributed as dist
 
-from torch_adasum._group import shared_memory
-from torch_adasum._group.environment import variable_set
+from torch_adasum._compat.gloo import options
+from torch_adasum._group import shared_memory, sockets
 from torch_adasum._native import C
 
 _THREADS = Path("/proc/self/task")
-_LAZY = "TORCH_GLOO_LAZY_INIT"
 
 
 def connect(
@@ -21,9 +20,9 @@ def connect(
 ) -> tuple[Any, C.Transport, str]:
     """Also returns why this host's ranks cannot share memory, if they tried in vain."""
     before = set(os.listdir(_THREADS))
-    # A connection that was never made can neither tell of a death nor be closed.
-    with variable_set(_LAZY, "0") if _LAZY in os.environ else contextlib.nullcontext():
-        gloo = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, len(hosts), timeout)
+    own_store, settings = dist.PrefixStore("gloo", store), options(_devices(), timeout)
+    with sockets.keep_new_connections():
+        gloo = dist.ProcessGroupGloo(own_store, rank, len(hosts), settings)
     for thread in set(os.listdir(_THREADS)) - before:
         _keep_from_preempting(_THREADS / thread)
 
@@ -34,6 +33,18 @@ def connect(
     if isinstance(segment, str):
         return gloo, C.gloo_transport(gloo, None, neighbours), segment
     return gloo, C.gloo_transport(gloo, segment, neighbours), ""
+
+
+def _devices() -> list[Any]:
+    """Those that torch would choose, but never lazy ones.
+
+    A connection that was never made can neither tell of a death nor be closed.
+    """
+    backend: Any = dist.ProcessGroupGloo
+    if len(names := os.environ.get("GLOO_SOCKET_IFNAME", "")) <= 1:
+        return [backend.create_default_device(lazy_init=False)]
+    interfaces = filter(None, names.split(","))
+    return [backend.create_device(interface=each, lazy_init=False) for each in interfaces]
 
 
 def _keep_from_preempting(thread: Path) -> None:

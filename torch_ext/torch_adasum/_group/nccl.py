@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 
 from torch_adasum import _compat
-from torch_adasum._group.environment import variable_set
 from torch_adasum._group.registry import GroupSpec
 from torch_adasum._native import C
 from torch_adasum._options import Options
@@ -66,7 +65,9 @@ def _make_backend(store: dist.Store, spec: GroupSpec) -> Any:
     options.global_ranks_in_group = spec.global_ranks
     options.group_name = spec.name
     options.split_from = None  # torch sets it for the group's other half, and all must then split
-    # Read once, by this constructor: it then starts no watchdog, which would end the process where
-    # ours raises an error. We never call the wait() that it also changes.
-    with variable_set("TORCH_NCCL_BLOCKING_WAIT", "1"):
-        return dist.ProcessGroupNCCL(store, spec.rank, len(spec.global_ranks), options)
+    backend: Any = dist.ProcessGroupNCCL(store, spec.rank, len(spec.global_ranks), options)
+    # Its watchdog would end the process where ours raises an error. Before there is a communicator,
+    # this ends only that thread. Torch's own switch is a variable, and setting one would race with
+    # every thread that reads the environment.
+    backend.shutdown()
+    return backend
