@@ -2,6 +2,7 @@
 // the same part, the first to store it wins.
 #include "backend/device/devices.h"
 
+#include "backend/device/release.h"
 #include "backend/engine/interpreter.h"
 #include "transport/abandon.h"
 #include "transport/staged/staged_transport.h"
@@ -24,7 +25,8 @@ std::shared_ptr<Nccl> Devices::ncclFor(c10::Device device, std::chrono::millisec
   if (std::shared_ptr<Nccl> made = nccl(); made || !makeNccl_) {
     return made;
   }
-  const auto fresh = std::make_shared<Nccl>(makeNccl_());
+  const std::shared_ptr<Nccl> fresh(
+      new Nccl(makeNccl_()), [device](Nccl* nccl) { releaseOn(device, [&] { delete nccl; }); });
   fresh->backend().setTimeout(timeout);
   const std::scoped_lock lock(mutex_);
   if (!nccl_) {

@@ -1,6 +1,6 @@
 #include "backend/device/fence.h"
 
-#include <c10/core/DeviceGuard.h>
+#include "backend/device/release.h"
 
 namespace adasum {
 
@@ -9,6 +9,13 @@ Fence::Fence(c10::Device device, std::weak_ptr<Nccl> nccl, WorkPtr work)
   if (!work_) {
     event_.record(currentStream(device_));
   }
+}
+
+Fence::~Fence() {
+  releaseOn(device_, [&] {
+    work_.reset();
+    event_ = c10::Event(device_.type());
+  });
 }
 
 bool Fence::reached() const {

@@ -14,6 +14,9 @@ class Fence {
   // At the end of `work`, which is NCCL's; or if that is null, at the end of the current stream.
   // `nccl` is what the work before it depends on.
   explicit Fence(c10::Device device, std::weak_ptr<Nccl> nccl = {}, WorkPtr work = {});
+  ~Fence();
+  Fence(const Fence&) = delete;
+  Fence& operator=(const Fence&) = delete;
 
   // Throws if NCCL has failed.
   bool reached() const;
