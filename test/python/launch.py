@@ -54,23 +54,23 @@ def script(folder, text):
     return path
 
 
-def is_listening(port):
+def is_listening(port, host="127.0.0.1"):
     with socket.socket() as client:
-        return client.connect_ex(("127.0.0.1", port)) == 0
+        return client.connect_ex((host, port)) == 0
 
 
 @contextlib.contextmanager
 def running_lighthouse(min_replicas=1):
-    program = os.path.join(os.path.dirname(sys.executable), "torchft_lighthouse")
+    program = os.path.join(os.path.dirname(__file__), "lighthouse_server.py")
     options = ["--min_replicas", str(min_replicas), "--heartbeat_timeout_ms", "1000"]
     with reserved_port() as port:
         address = f"127.0.0.1:{port}"
-        command = [program, "--bind", address, *options]
+        command = [sys.executable, program, "--bind", address, *options]
         with subprocess.Popen(command, stderr=subprocess.DEVNULL) as server:
             try:
-                while not is_listening(port):  # it loads torch first, which can take long
+                while not is_listening(port):
                     assert server.poll() is None, "the lighthouse has ended"
-                    time.sleep(0.05)
+                    time.sleep(0.01)
                 yield address
             finally:
                 server.kill()

@@ -16,11 +16,11 @@ import torch
 import torch.distributed as dist
 
 from attached import Simulation, attached_ddp, train
-from launch import mpirun, python, script
+from launch import is_listening, mpirun, python, script
 from test_mpi import needs_mpi
 from test_shared_memory import segments
 from torch_adasum import ADASUM, _diagnosis, _launch, _rebuild
-from torch_adasum._group import launchers, mpi, rendezvous
+from torch_adasum._group import launchers, mpi, rendezvous, shared_memory
 from torch_adasum._group.store_server import serve_store
 from torch_adasum.bench import _check
 
@@ -53,13 +53,9 @@ def test_the_check_under_mpirun_fails_on_a_misspelt_variable(tmp_path):
 def test_the_check_under_sruns_variables_names_what_is_wrong(rank, fault, tmp_path, port):
     dist.barrier()
     dist.destroy_process_group()
-    scontrol = tmp_path / str(rank) / "scontrol"
-    scontrol.parent.mkdir()
-    scontrol.write_text('#!/bin/sh\n[ "$3" = "n[1-2]" ] && echo 127.0.0.1 && echo 127.0.0.2')
-    scontrol.chmod(0o700)
     os.environ.update(SLURM_PROCID=str(rank), SLURM_STEP_NUM_TASKS="2", SLURM_LOCALID=str(rank))
-    os.environ.update(SLURM_STEP_NODELIST="n[1-2]", MASTER_PORT=str(port), PMI_RANK="0")
-    os.environ.update(PMI_SIZE="2", PATH=str(scontrol.parent))
+    os.environ.update(SLURM_STEP_NODELIST="127.0.0.[1-2]", MASTER_PORT=str(port), PMI_RANK="0")
+    os.environ.update(PMI_SIZE="2", PATH=str(tmp_path))  # which has no scontrol
     if fault == f"no rank {rank}":
         return
     if (fault, rank) == ("misspelt", 1):
@@ -69,12 +65,12 @@ def test_the_check_under_sruns_variables_names_what_is_wrong(rank, fault, tmp_pa
         patch.setattr(sys, "stdout", SimpleNamespace(write=lines.append, flush=lambda: None))
         patch.setattr(sys, "stderr", sys.stdout)
         patch.setattr(torch.cuda, "is_available", lambda: False)
+        patch.setattr(dist.distributed_c10d, "_unpickler", None)  # nothing may be unpickled
         if fault == "result":
             patch.setattr(_check, "expected", lambda _, inputs, nodes: sum(inputs).double())
         if fault == "no sharing":
             patch.setattr(os, "readlink", lambda _: "another file")
         status = _diagnosis.check(timedelta(seconds=1 if "no rank" in fault else 50))
-    dist.distributed_c10d._world.group_count = 0  # torch counts a world that it failed to make
     expected = {
         "none": (0, "2, from SLURM_STEP_NUM_TASKS"),
         "result": (1, "FAILED: Adasum on cpu got"),
@@ -85,6 +81,58 @@ def test_the_check_under_sruns_variables_names_what_is_wrong(rank, fault, tmp_pa
     }[fault]
     assert status == expected[0]
     assert (rank == 1 and not lines) or expected[1] in "".join(lines), lines
+
+
+def address_of_step(monkeypatch, nodes="a,b", job=7, step=0, count=2):
+    monkeypatch.setattr(os, "environ", {})
+    os.environ.update(SLURM_STEP_NODELIST=nodes, SLURM_STEP_NUM_NODES=str(count))
+    os.environ.update(SLURM_JOB_ID=str(job), SLURM_STEP_ID=str(step))
+    try:
+        return _launch.Launch("srun", 1, 2, 1)._address()
+    finally:
+        monkeypatch.undo()
+
+
+@pytest.mark.parametrize(
+    ("nodes", "first"),
+    [
+        ("gpu-7,cpu[1-2]", "gpu-7"),
+        ("node[008-011,020],gpu7", "node008"),
+        ("n[3,5]", "n3"),
+        ("rack[1-2]-node[09-12].site", "rack1-node09.site"),
+    ],
+)
+def test_a_steps_ranks_meet_on_its_first_node(monkeypatch, nodes, first):
+    assert address_of_step(monkeypatch, nodes)[0] == first
+
+
+def test_steps_and_jobs_that_may_run_at_once_have_different_ports(monkeypatch):
+    ports = {
+        address_of_step(monkeypatch, job=job, step=step)[1]
+        for job in range(123_480, 123_520)
+        for step in range(30)
+    }
+    assert len(ports) == 40 * 30
+    assert all(20000 <= each < 30000 for each in ports)
+
+
+def test_a_step_on_one_node_listens_on_loopback_only(monkeypatch, port):
+    host, _ = address_of_step(monkeypatch, "node3", count=1)
+    monkeypatch.setenv("MASTER_ADDR", host)
+    monkeypatch.setenv("MASTER_PORT", str(port))
+    store = _launch.Launch("srun", 0, 2, 0)._open_store(timedelta(seconds=30))
+    assert is_listening(store.port)
+    assert not is_listening(store.port, "127.0.0.2")
+
+
+def test_an_offer_of_shared_memory_cannot_name_a_users_file(tmp_path):
+    with open(tmp_path / "adasum-1", "w") as file:
+        for name in "adasum", "adasum-1":
+            store = dist.HashStore()
+            store.set("shared_memory/0/offer", f"{name} /proc/{os.getpid()}/fd/{file.fileno()}")
+            store.set("shared_memory/0/mapped/0", "yes")
+            assert "rank 1: " in shared_memory.share(store, 1, [0, 1], timedelta(seconds=30))
+    assert (tmp_path / "adasum-1").stat().st_size == 0
 
 
 @needs_mpi
@@ -160,6 +208,14 @@ def test_the_nearest_launcher_counts(monkeypatch):
         for name, value in zip(names, "581", strict=True):
             monkeypatch.setenv(name, value)
         assert _launch.find() == _launch.Launch(launcher, 5, 8, 1)
+
+
+@pytest.mark.ranks(2)
+def test_making_a_group_sets_no_variable():
+    os.environ["TORCH_GLOO_LAZY_INIT"] = "1"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "putenv", None)  # it would race with every thread that reads one
+        dist.barrier(dist.new_group())
 
 
 @pytest.mark.ranks(2)

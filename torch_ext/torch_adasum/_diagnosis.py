@@ -1,5 +1,6 @@
 """`python -m torch_adasum --check`: what a job would run on, and whether that works."""
 
+import json
 import os
 import platform
 import socket
@@ -69,7 +70,7 @@ def check(timeout: timedelta) -> int:
     say(f"ranks:               {launch.size}, from {LAUNCHERS[launch.launcher].size}")
     try:
         problems = _check_job(launch, timeout, say)
-    except (OSError, RuntimeError, ValueError, subprocess.CalledProcessError) as error:
+    except (OSError, RuntimeError, ValueError) as error:
         _report_failure(launch, error)
         return 1
     say("\n".join(f"FAILED: {each}" for each in problems) or "All is well.")
@@ -122,7 +123,7 @@ def _check_job(launch: _launch.Launch, timeout: timedelta, say: Say) -> list[str
     backend = registry.backend_of(None)
     spec = registry.spec_of(backend)
     say(f"options:             {spec.options}")
-    places = _gather(_place(gpu))
+    places = [Place(*each) for each in _gather(_place(gpu))]
     for rank, place in enumerate(places):
         differences = [line for line in place.build if line not in places[0].build]
         say(", ".join([f"rank {rank}: {place.host}", place.device, *map(_tidy, differences)]))
@@ -170,9 +171,14 @@ def _place(gpu: torch.device | None) -> Place:
 
 
 def _gather(own: Any) -> list[Any]:
-    everyones = [None] * dist.get_world_size()
-    dist.all_gather_object(everyones, own)
-    return everyones
+    """As JSON, since unpickling would run the code of whoever has reached the store's port."""
+    text = json.dumps(own).encode()
+    length = torch.tensor(len(text))
+    dist.all_reduce(length, dist.ReduceOp.MAX)
+    padded = torch.tensor(list(text.ljust(int(length))), dtype=torch.uint8)
+    everyones = [torch.empty_like(padded) for _ in range(dist.get_world_size())]
+    dist.all_gather(everyones, padded)
+    return [json.loads(bytes(each.tolist())) for each in everyones]
 
 
 def _host_transport(backend: C.Backend, places: list[Place]) -> str:

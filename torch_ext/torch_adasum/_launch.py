@@ -1,7 +1,7 @@
 """How the ranks of our own commands find each other, under torchrun, mpirun or srun."""
 
 import os
-import subprocess
+import re
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -11,7 +11,10 @@ import torch.distributed as dist
 from torch_adasum._group import mpi
 from torch_adasum._group.helper_thread import on_helper
 from torch_adasum._group.launchers import LAUNCHERS, in_srun
+from torch_adasum._group.store_server import serve_store
 from torch_adasum._options import whole_number
+
+_LOOPBACK = ("127.0.0.1", "::1", "localhost")
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ class Launch:
         """Torch's own way waits for all ranks, and cannot say which are missing."""
         host, port = self._address()
         if self.rank == 0:
-            return dist.TCPStore(host, port, None, True, timeout, wait_for_workers=False)
+            return serve_store(host, host not in _LOOPBACK, timeout, port)
         try:  # left alone, it tries again after its timeout
             return on_helper(lambda: dist.TCPStore(host, port, timeout=timeout), timeout)
         except (TimeoutError, dist.DistNetworkError) as error:
@@ -61,12 +64,28 @@ class Launch:
     def _address(self) -> tuple[str, int]:
         host, port = (os.environ.get(name, "").strip() for name in ("MASTER_ADDR", "MASTER_PORT"))
         if self.launcher == "srun":
-            command = ["scontrol", "show", "hostnames", os.environ["SLURM_STEP_NODELIST"]]
-            host = host or subprocess.check_output(command, text=True).split()[0]
-            port = port or str(20000 + int(os.environ["SLURM_JOB_ID"]) % 10000)
+            host = host or _first_node_of_step()
+            port = port or str(_port_of_step())
         if not host:
             raise ValueError("adasum: MASTER_ADDR must name the host of rank 0")
         return host, whole_number("MASTER_PORT", port)
+
+
+def _first_node_of_step() -> str:
+    """Slurm writes a list of nodes like "rack[1-2]-node[08-11,20],gpu7"."""
+    if os.environ.get("SLURM_STEP_NUM_NODES") == "1":
+        return "127.0.0.1"
+    nodes = os.environ.get("SLURM_STEP_NODELIST", "")
+    return re.sub(r"\[(\d+)[^]]*]", r"\1", nodes).partition(",")[0].strip()
+
+
+def _port_of_step() -> int:
+    """Both the steps of one job and neighbouring jobs may run on a node at once."""
+    job, step = (
+        whole_number(name, os.environ.get(name), least=0)
+        for name in ("SLURM_JOB_ID", "SLURM_STEP_ID")
+    )
+    return 20000 + (101 * job + step) % 10000
 
 
 def find() -> Launch | None:

@@ -55,7 +55,8 @@ _SETTINGS: dict[str, tuple[Parser, Any]] = {
     "watchdog": (_boolean, True),
 }
 
-_BUILD_VARIABLES = ["ADASUM_CUDA", "ADASUM_BUILD_DIR"]
+# The build's, and Elastic's.
+_OTHER_VARIABLES = ["ADASUM_CUDA", "ADASUM_BUILD_DIR", "ADASUM_JOB", "ADASUM_JOB_KEY"]
 
 
 def _parse(name: str, spelled: str, value: object) -> Any:
@@ -98,7 +99,7 @@ def _near(typed: str, names: Iterable[str]) -> list[str]:
 
 def misspelt_variables() -> list[str]:
     """A complaint for each variable that seems meant for us, and is not ours."""
-    known = [f"ADASUM_{name.upper()}" for name in _SETTINGS] + _BUILD_VARIABLES
+    known = [f"ADASUM_{name.upper()}" for name in _SETTINGS] + _OTHER_VARIABLES
     endings = {name.removeprefix("ADASUM_"): name for name in known}
     complaints = []
     for name in sorted(os.environ.keys() - known):

@@ -5,6 +5,7 @@ its user can reach it, the size of /dev/shm does not limit it, and no crash can 
 """
 
 import os
+import re
 import secrets
 from datetime import timedelta
 
@@ -48,7 +49,10 @@ def _create() -> tuple[int, str]:
 
 
 def _open(offer: str) -> int:
-    name, _, path = offer.partition(" ")
-    if not name or name not in os.readlink(path):
+    # It comes from the store, and so must not be able to name a file of the user's.
+    if not (match := re.fullmatch(r"(adasum-[0-9a-f]+) (/proc/\d+/fd/\d+)", offer)):
+        raise OSError("the host's first rank offers no segment")
+    name, path = match.groups()
+    if not os.readlink(path).startswith(f"/memfd:{name}"):
         raise OSError(f"{path} is another process's file, as in separate containers")
     return os.open(path, os.O_RDWR)
