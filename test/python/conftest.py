@@ -2,16 +2,20 @@
 
 It may take the arguments `rank` and `size`. The marker's keywords go to Workers.run. Tests
 that use workers run over every transport, or over those that a `transports` marker names.
+
+With SHUFFLE=<seed> in the environment, the tests run in a shuffled order.
 """
 
 import inspect
 import os
+import random
 
 import hypothesis
 import pytest
 import torch
 import torch._dynamo  # optimizers and DDP import it; forked workers now have it for free
 
+import global_state
 from launch import reserved_port, running_lighthouse
 from torch_adasum._group import mpi
 from workers import TRANSPORTS, MpiWorkers, Workers
@@ -27,6 +31,12 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, phases=["generate"]
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def isolated():
+    with global_state.isolated():
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -50,7 +60,7 @@ def port():
         yield port
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def lighthouse():
     pytest.importorskip("torchft")
     with running_lighthouse() as address:
@@ -76,12 +86,24 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("workers", chosen.args if chosen else TRANSPORTS, indirect=True)
 
 
-@pytest.hookimpl(tryfirst=True)
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
     # Starting MPI's ranks is slow, so one of xdist's processes runs all tests that need them.
     for item in items if config.pluginmanager.hasplugin("xdist") else []:
         if hasattr(item, "callspec") and item.callspec.params.get("workers") == "mpi":
             item.add_marker(pytest.mark.xdist_group("mpi"))
+    yield  # pytest sorts them by their fixtures
+    if seed := os.environ.get("SHUFFLE"):
+        random.Random(seed).shuffle(items)  # alike in all of xdist's processes, as it demands
+
+
+def pytest_collection_finish():
+    Workers.state = global_state.read()
+
+
+def pytest_terminal_summary(terminalreporter):
+    if seed := os.environ.get("SHUFFLE"):
+        terminalreporter.write_line(f"The order was shuffled with SHUFFLE={seed}.")
 
 
 @pytest.hookimpl(tryfirst=True)

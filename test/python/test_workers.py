@@ -3,12 +3,14 @@
 import os
 import signal
 import socket
+import warnings
 from multiprocessing.connection import wait
 
 import pytest
 import torch
 import torch.distributed as dist
 
+import global_state
 import reference
 import workers as harness
 
@@ -38,6 +40,30 @@ def test_a_pool_that_is_slow_to_start_or_loses_a_process_starts_again(workers, m
         os.kill(assert_works(pool), signal.SIGKILL)
         wait(pool.connections)
         assert_works(pool)
+    finally:
+        pool.stop()
+
+
+def change_settings():
+    warnings.filterwarnings("error", "adasum")
+    torch.set_default_dtype(torch.float64)
+    os.environ["LEFT_BEHIND"] = "1"
+
+
+def settings():
+    errors = [each for each in warnings.filters if each[0] == "error" and "adasum" in str(each)]
+    return errors, torch.get_default_dtype(), os.environ.get("LEFT_BEHIND")
+
+
+def test_no_setting_outlives_the_test_that_changed_it_or_that_forked_the_pool():
+    pool, usual = harness.Workers("shared"), ([], torch.float32, None)
+    try:
+        with global_state.isolated():
+            change_settings()
+            assert pool.run(1, settings) == {0: usual}
+        assert settings() == usual
+        pool.run(1, change_settings)
+        assert pool.run(1, settings) == {0: usual}
     finally:
         pool.stop()
 

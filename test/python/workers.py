@@ -19,6 +19,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import _redistribute
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
+import global_state
 import torch_adasum as adasum
 from launch import MPIRUN
 from torch_adasum._group import mpi
@@ -33,11 +34,15 @@ TRANSPORTS = {
 }
 
 
-def serve(connection):
+def serve(connection, state=None):
+    if state:  # it was forked in the middle of a test
+        global_state.restore(state)
     gc.freeze()  # or each search for a DDP, and each collection, walks all that pytest has imported
     while (job := connection.recv()) is not None:
         try:
-            connection.send(run_job(**job))
+            with global_state.isolated(seed=job["rank"]):
+                outcome = run_job(**job)
+            connection.send(outcome)
         except BaseException as error:
             inside_test = error.__traceback__.tb_next.tb_next
             lines = traceback.format_exception(type(error), error, inside_test)
@@ -58,9 +63,8 @@ def meet(store, name, rank, size):
 
 def run_job(module, name, arguments, rank, size, path, backend, timeout, options, transport):
     function = getattr(importlib.import_module(module), name)
-    torch.manual_seed(rank)
+    torch.manual_seed(rank)  # on GPUs too
     torch.set_num_threads(1)
-    environment, excepthook = dict(os.environ), sys.excepthook
     os.environ.update(TRANSPORTS[transport])
     store = dist.FileStore(path, size)
     if timeout < SECONDS_FOR_A_TEST:  # a short one would run out while a peer still imports
@@ -83,13 +87,12 @@ def run_job(module, name, arguments, rank, size, path, backend, timeout, options
     if dist.is_initialized():
         dist.destroy_process_group()
     forget_meshes()
-    os.environ.clear()
-    os.environ.update(environment)
-    sys.excepthook = excepthook  # torch wraps it once more for every group
     return outcome
 
 
 class Workers:
+    state = None  # of the process before its first test
+
     def __init__(self, transport):
         self.transport = transport
         self.processes = []
@@ -100,7 +103,7 @@ class Workers:
         context = multiprocessing.get_context("fork")
         while len(self.processes) < size:
             ours, theirs = context.Pipe()
-            self.processes.append(context.Process(target=serve, args=(theirs,)))
+            self.processes.append(context.Process(target=serve, args=(theirs, self.state)))
             self.processes[-1].start()
             theirs.close()
             self.connections.append(ours)
