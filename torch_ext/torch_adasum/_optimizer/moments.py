@@ -39,7 +39,8 @@ def mend_if_mixed(optimizer: optim.Optimizer, is_suspect: bool) -> None:
 
 
 def _is_torchs(optimizer: optim.Optimizer) -> bool:
-    return any(each.__module__.startswith("torch.optim.") for each in type(optimizer).mro()[:-2])
+    kinds = set(type(optimizer).mro()) - {optim.Optimizer}
+    return any(each.__module__.startswith("torch.optim.") for each in kinds)
 
 
 def _count_tensors(state: dict[str, Any]) -> int:
