@@ -9,6 +9,7 @@ from torch_adasum import _compat, _stored
 from torch_adasum._collectives import ADASUM
 from torch_adasum._group.registry import is_adasum
 from torch_adasum._hooked.ddp import caller_of_hook, check_same_ranks
+from torch_adasum._hooked.failures import guard_weights
 from torch_adasum._hooked.thawing import reduce_thawed_or_refuse
 from torch_adasum._native import C
 from torch_adasum._reduction import buckets
@@ -110,6 +111,8 @@ def adasum_hook(
         future = channel.backend.reduce_bucket(bucket).get_future()
     else:
         future = buckets.reduce_bucket(bucket, channel.backend, channel.start)
+    if parameter.is_cuda:
+        guard_weights(ddp, channel.backend, bucket.is_last())
     return future
 
 
@@ -122,4 +125,6 @@ def _reduce_gradient(
     channel = _channel_of(state, ddp)
     reduce_thawed_or_refuse(ddp)
     future = buckets.reduce_gradient(gradient, parameter, channel.start)
+    if parameter.is_cuda:
+        guard_weights(ddp, channel.backend, ends_pass=None)
     return future

@@ -323,6 +323,9 @@ class DistributedOptimizer(Optimizer, Joinable):
         buffer_copies.copy_from(source, self._buffers, self._channel, self._vote)
 
     def _vote(self) -> None:
+        """Raises unless the reduction has succeeded. A GPU's stream runs on after a failure."""
+        if any(each.is_cuda for each in self._shared):
+            self._channel.backend.confirm_calls()
         for vote in self._vote_hooks:
             vote()
 

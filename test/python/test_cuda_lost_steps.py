@@ -1,0 +1,142 @@
+"""A peer dies while a reduction is on the stream. No weight takes its undefined result."""
+
+import copy
+import os
+import pickle
+import signal
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from gpus import ON_GPU, use_gpu
+from reference import bits
+from test_optimizer import watch_calls
+from test_waiting import late, release
+from torch_adasum import DistributedOptimizer, HookState, adasum_hook
+from training import OPS, nesterov, sgd
+
+pytestmark = ON_GPU
+
+NEVER = 3000
+
+
+def new_model():
+    use_gpu()
+    torch.manual_seed(0)
+    return nn.Linear(4, 3, device="cuda")
+
+
+def loss_of(model):
+    return model(torch.eye(4, device="cuda")[dist.get_rank()]).sin().sum()
+
+
+def weights(model):
+    return [bits(each.cpu()) for each in model.parameters()]
+
+
+def die_once_rank_0_has_queued_its_call():
+    late(1, "queued")
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def lose_a_peer_of_the_optimizer(rank, op, outer):
+    model = new_model()
+    optimizer = DistributedOptimizer(
+        sgd(model.parameters()), OPS[op], outer_optimizer=outer and outer(model.parameters())
+    )
+
+    def step():
+        optimizer.zero_grad()
+        loss_of(model).backward()
+        optimizer.step()
+
+    def fail(_, start):
+        if rank == 1:
+            die_once_rank_0_has_queued_its_call()
+        work = start()
+        work.wait()
+        # As if the failure came only after every wait that does not block the host.
+        return type("Work", (), {"wait": lambda _: release("queued")})()
+
+    step()
+    good = weights(model)
+    with watch_calls(fail), pytest.raises(dist.DistBackendError, match="rank 1"):
+        step()
+    assert weights(model) == good
+
+
+@pytest.mark.parametrize(("op", "outer"), [("adasum", None), ("adasum", nesterov), ("avg", None)])
+def test_the_optimizer_keeps_the_last_good_weights(workers, op, outer):
+    arguments = {"rank": None, "op": op, "outer": outer}
+    workers.run(2, lose_a_peer_of_the_optimizer, arguments, victim=1, timeout=NEVER)
+
+
+def hooked(model, state=None):
+    ddp = DistributedDataParallel(model)
+    ddp.register_comm_hook(state, adasum_hook)
+    return ddp
+
+
+def by_hand(model):
+    for each in model.parameters():
+        each.data -= 0.1 * each.grad
+
+
+def lose_a_peer_of_the_hook(rank, update):
+    model = new_model()
+    ddp = hooked(model, HookState(insight=update == "closure"))
+    optimizer = sgd(model.parameters())
+    plain_step, graphs = optimizer.step, []
+    if update == "compiled":
+        plain_step = torch.compile(optimizer.step, backend=lambda g, _: graphs.append(g) or g)
+
+    def step(fails):
+        def backward():
+            model.zero_grad()
+            if fails and rank == 1:
+                die_once_rank_0_has_queued_its_call()
+            loss_of(ddp).backward()
+            if fails:
+                release("queued")
+
+        if update == "closure":
+            optimizer.step(backward)
+        else:
+            backward()
+            by_hand(model) if update == "by hand" else plain_step()
+
+    start = weights(model)
+    for _ in range(3):  # DDP has its final buckets from the second
+        step(fails=False)
+    good = weights(model)
+    assert good != start
+    assert bool(graphs) == (update == "compiled")
+    if update == "by hand":
+        step(fails=True)
+        with pytest.raises(dist.DistBackendError, match="rank 1"):
+            model.state_dict()
+        return
+    with pytest.raises(dist.DistBackendError, match="rank 1"):
+        step(fails=True)
+    optimizer.step()
+    assert [bits(each.cpu()) for each in model.state_dict().values()] == good
+
+
+@pytest.mark.parametrize("update", ["step", "closure", "compiled", "by hand"])
+def test_under_the_hook_no_wrong_weights_can_be_saved(workers, update):
+    arguments = {"rank": None, "update": update}
+    workers.run(2, lose_a_peer_of_the_hook, arguments, victim=1, timeout=NEVER)
+
+
+@pytest.mark.ranks(2)
+def test_a_hooked_model_can_be_copied():
+    model = new_model()
+    ddp = hooked(model)
+    for _ in range(2):
+        loss_of(ddp).backward()
+        by_hand(model)
+    assert b"adasum" not in pickle.dumps(model)
+    assert copy.deepcopy(model).state_dict().keys() == {"weight", "bias"}
