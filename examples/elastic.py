@@ -2,6 +2,8 @@
 
 torchft_lighthouse --bind 127.0.0.1:29510 --min_replicas 1 --heartbeat_timeout_ms 1000 &
 python examples/elastic.py --lighthouse 127.0.0.1:29510
+
+To run it again at the same lighthouse, give the new job a name: ADASUM_JOB=second.
 """
 
 import argparse
@@ -53,7 +55,11 @@ def main() -> None:
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, arguments.steps)
     ranks = RanksByStep()
     state = {"schedule": schedule, "ranks": ranks}
-    elastic = adasum.Elastic(model, optimizer, state=state, lighthouse=arguments.lighthouse)
+    try:
+        elastic = adasum.Elastic(model, optimizer, state=state, lighthouse=arguments.lighthouse)
+    except adasum.JobFinished as finished:  # a supervisor would take an error for a crash
+        print(finished)
+        return
 
     while elastic.step < arguments.steps:
         with elastic:

@@ -1,15 +1,21 @@
 """A job under Elastic whose processes come and go, and its reference."""
 
+import contextlib
+import multiprocessing
 import os
+import secrets
 import signal
 import threading
+import time
 from datetime import timedelta
 
+import pytest
 import torch
 import torch.distributed as dist
 
 import reference
 from attached import RATE, Model, Simulation, adamw, attached_ddp, batch
+from launch import is_listening, reserved_port
 from test_waiting import store
 from torch_adasum import DistributedOptimizer, Elastic
 
@@ -19,6 +25,8 @@ DECAY = 0.99
 def start_alone(timeout=60, backend="adasum"):
     """Leaves the test's group for a world of one, and returns the store that the ranks shared."""
     shared = store()
+    # Tests share a lighthouse.
+    os.environ["ADASUM_JOB"] = shared.compare_set("job", "", secrets.token_hex(4)).decode()
     dist.barrier()
     dist.destroy_process_group()
     dist.init_process_group(
@@ -30,6 +38,40 @@ def start_alone(timeout=60, backend="adasum"):
         enable_reconfigure=True,
     )
     return shared
+
+
+def serve_lighthouse(address, min_replicas):
+    from torchft.coordination import LighthouseServer
+
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    _server = LighthouseServer(address, min_replicas, 60_000, heartbeat_timeout_ms=1000)
+    threading.Event().wait()
+
+
+@contextlib.contextmanager
+def forked_lighthouse(min_replicas=1):
+    """With the manual's settings. Unlike torchft's command, it need not load torch again."""
+    with reserved_port() as port:
+        address, fork = f"127.0.0.1:{port}", multiprocessing.get_context("fork")
+        server = fork.Process(target=serve_lighthouse, args=(address, min_replicas))
+        server.start()
+        try:
+            wait_until(lambda: is_listening(port))
+            yield address
+        finally:
+            server.kill()
+            server.join()
+
+
+@pytest.fixture(name="lighthouse")
+def own_lighthouse():
+    with forked_lighthouse() as address:
+        yield address
+
+
+def wait_until(condition):
+    while not condition():
+        time.sleep(0.02)
 
 
 def until_all_have_joined(elastic, size):

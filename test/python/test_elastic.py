@@ -21,7 +21,7 @@ from attached import Model, Simulation, adamw, attached_ddp, batch
 from elastic import (
     History,
     check_recovery,
-    die,
+    own_lighthouse,  # noqa: F401
     start_alone,
     until_all_have_joined,
 )
@@ -74,28 +74,6 @@ def test_so_they_are_after_a_loss_at_a_random_moment(workers, lighthouse, seed):
 def test_so_they_are_in_many_trials(workers, lighthouse, seeds):
     for seed in seeds:
         random_loss(workers, lighthouse, seed)
-
-
-def lose_a_rank_between_local_steps(rank, lighthouse):
-    start_alone()
-    weight = nn.ParameterList([torch.zeros(3)])
-    optimizer = DistributedOptimizer(torch.optim.SGD(weight.parameters(), 1), sync_every=3)
-    elastic = Elastic(weight, optimizer, lighthouse=lighthouse)
-    until_all_have_joined(elastic, 3)
-    first = elastic.step
-    while elastic.step < first + 8:
-        with elastic:
-            if rank == 2 and elastic.step == first + 4:
-                die()
-            weight[0].grad = -torch.eye(3)[rank]
-            optimizer.step()
-    # Of the steps 3 to 5, all were undone and the last was taken again.
-    assert weight[0].tolist() == [6, 6, 3]
-
-
-def test_a_loss_undoes_the_local_steps_since_the_last_reduction(workers, lighthouse):
-    arguments = {"rank": None, "lighthouse": lighthouse}
-    workers.run(3, lose_a_rank_between_local_steps, arguments, victim=2)
 
 
 @pytest.mark.ranks(2)
@@ -326,11 +304,11 @@ def test_the_example_survives_rank_0_and_ends_with_the_reference_weights(
 
     options = ["--lighthouse", lighthouse, "--steps", "150", "--pause", "0.01", "--save"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    first, second, spare = processes = [
+    first, second, spare, late = processes = [
         subprocess.Popen(
             [sys.executable, "-u", "-c", ON_CUE, EXAMPLE, *options, tmp_path / f"{i}.pt"], **pipes
         )
-        for i in range(3)
+        for i in range(4)
     ]
     try:
         for each in processes:
@@ -346,6 +324,9 @@ def test_the_example_survives_rank_0_and_ends_with_the_reference_weights(
         for each in second, spare:
             each.communicate(timeout=120)
             assert each.returncode == 0
+        said = late.communicate("\n", timeout=120)[0]
+        assert ("has finished at step 150" in said, late.returncode) == (True, 0)
+        assert not (tmp_path / "3.pt").exists()
     finally:
         for each in processes:
             each.kill()

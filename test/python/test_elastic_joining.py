@@ -8,8 +8,11 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from attached import Model, adamw, attached_ddp
-from elastic import start_alone
-from launch import running_lighthouse
+from elastic import (
+    forked_lighthouse,
+    own_lighthouse,  # noqa: F401
+    start_alone,
+)
 from reference import assert_same_on_all_ranks
 from test_reconfigure import needs_reconfigure
 from torch_adasum import DistributedOptimizer, Elastic, HookState, adasum_hook, attach
@@ -81,7 +84,7 @@ def wait_for_a_process_that_fits(rank, lighthouse):
 
 
 def test_it_does_not_count_towards_the_fewest_ranks_either(workers):
-    with running_lighthouse(min_replicas=2) as address:
+    with forked_lighthouse(min_replicas=2) as address:
         workers.run(3, wait_for_a_process_that_fits, {"rank": None, "lighthouse": address})
 
 

@@ -3,7 +3,7 @@
 import _torch_adasum_plugin
 from torch_adasum._attach import attach
 from torch_adasum._collectives import ADASUM, grouped_all_reduce
-from torch_adasum._elastic import Elastic
+from torch_adasum._elastic import Elastic, JobFinished
 from torch_adasum._hook import HookState, adasum_hook
 from torch_adasum._optimizer import DistributedOptimizer
 from torch_adasum._options import Options
@@ -13,6 +13,7 @@ __all__ = [
     "DistributedOptimizer",
     "Elastic",
     "HookState",
+    "JobFinished",
     "Options",
     "adasum_hook",
     "attach",

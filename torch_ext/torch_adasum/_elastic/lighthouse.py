@@ -1,33 +1,46 @@
 """Torchft's lighthouse, which decides who is in the job.
 
 Each process that is alive sends it heartbeats. When all of those have asked for a *quorum*, it
-tells them who has asked, and what each has said.
+tells them who has asked, and what each has said. It also lists, on its status page, every name that
+has ever sent a heartbeat. So a note is stored as one heartbeat, with the note for a name.
+
+Anyone who reaches it can do all that, so reports and notes are signed with the job's key.
 """
 
-import atexit
 import contextlib
 import dataclasses
+import hmac
+import http.client
+import ipaddress
+import json
 import os
+import re
 import secrets
 import socket
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from datetime import timedelta
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import torch.distributed as dist
 
-from torch_adasum._elastic.pulse import Pulse
+from torch_adasum._elastic.record import Note, Record
 from torch_adasum._group.helper_thread import on_helper
 from torch_adasum._group.store_server import serve_store
 
-_VARIABLE = "TORCHFT_LIGHTHOUSE"
+T = TypeVar("T")
+
+_VARIABLE, _JOB, _KEY = "TORCHFT_LIGHTHOUSE", "ADASUM_JOB", "ADASUM_JOB_KEY"
 _PORT = 29510
-_HEARTBEAT_SECONDS = 0.1
+_SECONDS_BETWEEN_TRIES = 0.1
 _CONNECT_TIMEOUT = timedelta(seconds=30)
+_HEARTBEAT_TIMEOUT = timedelta(seconds=1)
 # Members may be in a long evaluation, or too few may have started yet.
-_QUORUM_TIMEOUT = timedelta(days=1)
+QUORUM_TIMEOUT = timedelta(days=1)
+_NOTE = re.compile(r"adasum_([\w.:%-]+)_([0-9a-f]{32})")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,24 +49,25 @@ class Report:
 
     fingerprint: dict[str, str]
     step: int
-    lineage: str  # the membership in which it last had the same state as its peers
+    membership: int  # the last in which it had the same state as its peers, or 0
     whole: bool  # no step has been cut short after its vote
     votes: bool  # for the step. Otherwise it is ready for a new membership.
 
     @property
-    def progress(self) -> tuple[int, bool, str]:
-        return self.step, self.whole, self.lineage
+    def progress(self) -> tuple[int, bool, int]:
+        return self.step, self.whole, self.membership
 
 
 @dataclasses.dataclass(frozen=True)
 class Quorum:
-    name: str  # a later one's is greater
+    time: int  # by the lighthouse's clock, in nanoseconds
     reports: dict[str, Report]  # by process, oldest first
-    stores: dict[str, str]
+    addresses: dict[str, str]  # of their stores
+    strangers: list[str]  # processes without the job's key
 
 
 class Lighthouse:
-    def __init__(self, address: str | None, pulse: Pulse) -> None:
+    def __init__(self, address: str | None) -> None:
         try:
             from torchft.coordination import LighthouseClient  # type: ignore[import-untyped]
         except ImportError as error:
@@ -61,78 +75,121 @@ class Lighthouse:
                 "adasum: Elastic needs torchft: pip install torchft 'opentelemetry-sdk<1.46'"
             ) from error
 
-        host, port = _host_and_port(address)
+        self._host, self._port = host, port = _host_and_port(address)
         self._url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+        self.job, self._key = (os.environ.get(name, "").strip() for name in (_JOB, _KEY))
         try:
-            self._store = serve_store(_own_address(host, port))  # any process may become rank 0
+            own = _own_address(host, port)
+            if not self._key and not _is_loopback(own):
+                raise ValueError(
+                    f"adasum: anyone who reaches the lighthouse at {self._url} could join this job "
+                    f"and read or replace its weights. Give all its processes one secret in {_KEY}."
+                )
+            self._store = serve_store(own)  # any process may become rank 0
             self._client = on_helper(lambda: LighthouseClient(self._url, _CONNECT_TIMEOUT))
         except (OSError, RuntimeError) as error:
             raise self._unreachable() from error
         self.process = f"{time.time_ns():020}-{secrets.token_hex(4)}"
-        self._stop, self._pulse, self._asking = threading.Event(), pulse, False
-        self._heart = threading.Thread(target=self._beat, name="adasum-heartbeat", daemon=True)
-        self._heart.start()
-        atexit.register(_stop_heart, self._stop, self._heart)
+        self.address = f"{own}:{self._store.port}"
 
-    def ask(self, report: Report) -> Quorum:
-        def call() -> Quorum:
-            quorum = self._client.quorum(
+    def ask(self, report: Report, each_second: Callable[[], object]) -> Quorum:
+        """`each_second` runs while it waits, and may raise."""
+        text = json.dumps(dataclasses.asdict(report))
+
+        def call() -> Any:
+            return self._client.quorum(
                 replica_id=self.process,
-                timeout=_QUORUM_TIMEOUT,
+                timeout=QUORUM_TIMEOUT,
                 address=socket.gethostname(),
-                store_address=f"{self._store.host}:{self._store.port}",
+                store_address=self.address,
                 step=report.step,
                 world_size=1,
-                data=dataclasses.asdict(report),
-            )
-            members = sorted(quorum.participants, key=lambda each: each.replica_id)
-            return Quorum(
-                f"{quorum.created.seconds:012}.{quorum.created.nanos:09}",
-                {each.replica_id: Report(**each.data) for each in members},
-                {each.replica_id: each.store_address for each in members},
+                data={"report": text, "signature": self._sign(self.process, self.address, text)},
             )
 
-        self._asking = True
-        try:
-            return self._insist(call, retries=not report.votes)
-        finally:
-            self._pulse.note_progress()
-            self._asking = False
+        answer: Future[Any] = Future()
 
-    def _insist(self, call: Callable[[], Quorum], retries: bool) -> Quorum:
+        def run() -> None:
+            try:
+                answer.set_result(self._insist(call, retries=not report.votes))
+            except BaseException as error:
+                answer.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()  # torchft hears no Ctrl-C
+        while not wait([answer], 1).done:
+            each_second()
+        quorum = answer.result()
+        everyone = sorted(quorum.participants, key=lambda each: each.replica_id)
+        ours = [each for each in everyone if self._is_ours(each)]
+        reports = {each.replica_id: Report(**json.loads(each.data["report"])) for each in ours}
+        return Quorum(
+            quorum.created.seconds * 10**9 + quorum.created.nanos,
+            reports,
+            {each.replica_id: each.store_address for each in ours},
+            [each.replica_id for each in everyone if each.replica_id not in reports],
+        )
+
+    def _is_ours(self, member: Any) -> bool:
+        data = member.data if isinstance(member.data, dict) else {}
+        expected = self._sign(member.replica_id, member.store_address, data.get("report"))
+        if not hmac.compare_digest(ascii(data.get("signature")), ascii(expected)):
+            return False
+        # Without a key the job is this host's alone, wherever the lighthouse listens.
+        return bool(self._key) or _is_loopback(member.store_address.rpartition(":")[0])
+
+    def _sign(self, *parts: object) -> str:
+        return hmac.digest(os.fsencode(self._key), json.dumps(parts).encode(), "sha256").hex()[:32]
+
+    def open_store(self, quorum: Quorum, process: str, timeout: timedelta) -> dist.Store:
+        """A part of that process's store, for this quorum alone."""
+        host, _, port = quorum.addresses[process].rpartition(":")
+        store = dist.TCPStore(host, int(port), timeout=timeout)
+        return dist.PrefixStore(self._sign(quorum.time), store)
+
+    def beat(self) -> None:
+        self._client.heartbeat(self.process, _HEARTBEAT_TIMEOUT)
+
+    def write(self, note: Note, retries: bool = True) -> None:
+        text = "_".join(note)
+        name = f"adasum_{text}_{self._sign(self.job, text)}"
+        self._insist(lambda: self._client.heartbeat(name, _HEARTBEAT_TIMEOUT), retries)
+
+    def read(self) -> Record:
+        def status() -> str:
+            seconds = _CONNECT_TIMEOUT.total_seconds()
+            connection = http.client.HTTPConnection(self._host, self._port, timeout=seconds)
+            with contextlib.closing(connection):
+                connection.request("GET", "/status")
+                return connection.getresponse().read().decode()
+
+        return Record(
+            frozenset(
+                tuple(text.split("_"))
+                for text, signature in _NOTE.findall(self._insist(status))
+                if hmac.compare_digest(signature, self._sign(self.job, text))
+            )
+        )
+
+    def _insist(self, call: Callable[[], T], retries: bool = True) -> T:
         failing_since = None
         while True:
             try:
-                return on_helper(call)
-            except (OSError, RuntimeError) as error:
+                return call()
+            except (OSError, RuntimeError, http.client.HTTPException) as error:
                 failing_since = failing_since or time.monotonic()
                 if not retries or time.monotonic() - failing_since > _CONNECT_TIMEOUT.seconds:
                     raise self._unreachable() from error
-            time.sleep(_HEARTBEAT_SECONDS)  # it may be restarting
-
-    def leave(self) -> None:
-        _stop_heart(self._stop, self._heart)
-
-    def _beat(self) -> None:
-        while not self._stop.wait(_HEARTBEAT_SECONDS) and not self._pulse.has_ended():
-            if self._asking or self._pulse.is_moving():
-                with contextlib.suppress(OSError, RuntimeError):  # the next quorum will tell
-                    self._client.heartbeat(self.process, timedelta(seconds=1))
+            time.sleep(_SECONDS_BETWEEN_TRIES)  # it may be restarting
 
     def _unreachable(self) -> Exception:
         return ConnectionError(f"adasum: the lighthouse at {self._url} does not answer")
 
 
-def _stop_heart(stop: threading.Event, heart: threading.Thread) -> None:
-    """A thread that is in torchft when Python ends would abort the process."""
-    stop.set()
-    heart.join()
-
-
-def open_store(quorum: Quorum, process: str, timeout: timedelta) -> dist.Store:
-    """A part of that process's store, for this quorum alone."""
-    host, _, port = quorum.stores[process].rpartition(":")
-    return dist.PrefixStore(quorum.name, dist.TCPStore(host, int(port), timeout=timeout))
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
 
 
 def _host_and_port(address: str | None) -> tuple[str, int]:

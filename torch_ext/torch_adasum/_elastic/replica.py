@@ -17,6 +17,7 @@ from torch_adasum._closures import Arguments, Closure, wrap_closure
 from torch_adasum._elastic import transfer
 from torch_adasum._elastic.ddp import Ddp
 from torch_adasum._elastic.optimizer_state import GroupSettings, WholeState
+from torch_adasum._elastic.snapshot import Snapshot
 from torch_adasum._optimizer import DistributedOptimizer, loss_scale, outer
 
 
@@ -56,6 +57,16 @@ class Replica:
                 self._check_is_reduced(plain)
         tensors = [*self._modules.parameters(), *self._modules.buffers(), *self._others().buffers()]
         self.gpus = {each.device for each in tensors if each.is_cuda}
+        self.syncs_rarely = any(each._sync_every > 1 for each in self._ours)
+        self.optimizer_count = len(self._optimizers)
+        self.check_can_be_sent()
+
+    def check_can_be_sent(self) -> None:
+        transfer.check(self._model.state_dict(), "the model")
+        for optimizer in self._optimizers:
+            transfer.check(optimizer.state_dict(), f"this {type(optimizer).__name__}")
+        for name, each in self._state.items():
+            transfer.check(each.state_dict(), f"state[{name!r}]")
 
     def _check_is_reduced(self, optimizer: Optimizer) -> None:
         """A DDP that we do not know of would have other buckets on a newcomer."""
@@ -102,25 +113,31 @@ class Replica:
             for name, value in facts.items()
         }
 
-    def call_before_steps(self, vote: Callable[[], None]) -> None:
+    def call_before_steps(self, vote: Callable[[Optimizer], None]) -> None:
         """When the reduction is over, and the weights can still go back."""
         for each in self._optimizers:
             if isinstance(each, DistributedOptimizer):
-                each._vote_hooks.append(vote)
+                each._vote_hooks.append(partial(vote, each))
             else:
                 hook = partial(_before_step, partial(self._check_and_vote, each, vote))
                 each.register_step_pre_hook(_compat.disable_compiler(hook))
 
-    def _check_and_vote(self, optimizer: Optimizer, vote: Callable[[], None]) -> None:
+    def _check_and_vote(self, optimizer: Optimizer, vote: Callable[[Optimizer], None]) -> None:
         self._check_is_reduced(optimizer)  # something may have been thawed or added
-        vote()
+        vote(optimizer)
 
     def has_local_steps(self) -> bool:
         return any(each._steps.count for each in self._ours)
 
-    def wait_for_reductions(self) -> None:
-        if self.gpus:  # a stream runs on after a failure
-            dist.barrier()
+    def snapshot(self, with_weights: bool, on_host: bool) -> Snapshot:
+        large, small = self._large_parts() if with_weights else [], self._small_parts()
+        return Snapshot(self._model, *((large, small) if on_host else ([], large + small)))
+
+    def _large_parts(self) -> list[Any]:
+        return [_ModelState(self._model), self._others(), *map(WholeState, self._optimizers)]
+
+    def _small_parts(self) -> list[Any]:
+        return [*map(GroupSettings, self._optimizers), *self._state.values()]
 
     def drop_step(self) -> None:
         """Once the group has let go of the gradients."""
@@ -142,12 +159,11 @@ class Replica:
 
     def catch_up(self, source: int, behind: list[int]) -> None:
         """All ranks call it. If the group fails meanwhile, nothing has changed."""
-        optimizers = [WholeState(each) for each in self._optimizers]
         kept: list[tuple[list[Any], bool]] = []
         if behind:
-            kept.append(([self._model, self._others(), *optimizers], dist.get_rank() in behind))
-        # A dropped step may have moved the small things on some ranks only.
-        kept.append(([*map(GroupSettings, self._optimizers), *self._state.values()], True))
+            kept.append((self._large_parts(), dist.get_rank() in behind))
+        # A block that was cut short may have moved these on some ranks only.
+        kept.append((self._small_parts(), True))
         loads: list[tuple[Any, Any]] = []
         for owners, wanted in kept:
             states = [each.state_dict() for each in owners] if dist.get_rank() == source else None
@@ -160,6 +176,18 @@ class Replica:
         self._clear_gradients()  # an optimizer steps on a gradient of zero, and a newcomer has none
         for owner, state in loads:
             owner.load_state_dict(state)
+
+
+class _ModelState:
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self.state_dict = model, model.state_dict
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        # Torch cannot load into an expanded tensor, such as the position numbers of a transformer.
+        for name, buffer in self._model.named_buffers():
+            if name in state and transfer.is_dense(buffer) and 0 in buffer.stride():
+                buffer.data = buffer.contiguous()
+        self._model.load_state_dict(state)
 
 
 def _before_step(

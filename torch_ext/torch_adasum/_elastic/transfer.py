@@ -1,37 +1,94 @@
-"""Copies one rank's state to others, a tensor at a time."""
+"""Copies one rank's state to others, a tensor at a time.
 
+What a peer sends is read by `torch.load(weights_only=True)`, so it cannot run code.
+"""
+
+import copy
 import io
 import pickle
+import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
+
+
+def map_leaves(state: Any, function: Callable[[Any], Any]) -> Any:
+    """Containers keep their classes and attributes, such as a module's versions."""
+    if isinstance(state, dict | list):
+        mapped = copy.copy(state)
+        for key, value in state.items() if isinstance(state, dict) else enumerate(state):
+            mapped[key] = map_leaves(value, function)
+        return mapped
+    if type(state) is tuple:
+        return tuple(map_leaves(each, function) for each in state)
+    return function(state)
+
+
+def is_dense(value: object) -> bool:
+    return (
+        isinstance(value, torch.Tensor)
+        and type(value) in (torch.Tensor, nn.Parameter)
+        and value.layout == torch.strided
+        and not value.is_quantized
+    )
+
+
+def check(state: Any, owner: str) -> None:
+    """Raises if a peer would not take it."""
+    try:
+        _read(_outline(state)[0])
+    except (pickle.PickleError, AttributeError, TypeError) as error:
+        named = re.search(r"GLOBAL (\S+)", str(error))
+        what = named[1] if named else f"an object ({str(error).splitlines()[0]})"
+        raise TypeError(
+            f"adasum: the state_dict() of {owner} holds {what}, which ranks do not take from each "
+            "other. Keep it to what torch.load(weights_only=True) reads: tensors, numbers, strings "
+            "and their containers, and the classes that every process has given to "
+            "torch.serialization.add_safe_globals."
+        ) from error
 
 
 def broadcast(state: Any, source: int, wanted: bool) -> Any:
     """All ranks call it. Returns the source's state in host memory, or None if it is not wanted."""
+    if dist.get_rank() == source:
+        outline, tensors = _outline(state)
+        dist.broadcast(torch.tensor(len(outline), device="cpu"), source)
+        dist.broadcast(torch.frombuffer(bytearray(outline), dtype=torch.uint8), source)
+        for each in tensors:
+            dist.broadcast(each.cpu().contiguous(), source)
+        return None
+
+    def receive(value: Any) -> Any:
+        if not (is_dense(value) and value.is_meta):
+            return value
+        dist.broadcast(tensor := torch.empty_like(value, device="cpu"), source)
+        return tensor if wanted else None
+
+    dist.broadcast(length := torch.tensor(0, device="cpu"), source)
+    received = bytearray(int(length))
+    dist.broadcast(torch.frombuffer(received, dtype=torch.uint8), source)
+    state = map_leaves(_read(bytes(received)), receive)
+    return state if wanted else None
+
+
+def _outline(state: Any) -> tuple[bytes, list[torch.Tensor]]:
+    """The state with a meta tensor in place of each dense one, and those."""
     tensors: list[torch.Tensor] = []
 
-    class Pickler(pickle.Pickler):
-        def persistent_id(self, value: Any) -> int | None:
-            if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
-                return None
+    def take_out(value: Any) -> Any:
+        if is_dense(value):
             tensors.append(value.detach())
-            return len(tensors) - 1
+            return torch.empty(value.shape, dtype=value.dtype, device="meta")
+        # A schedule that is written with NumPy leaves its scalars in the rates.
+        is_scalar = type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0
+        return value.item() if is_scalar else value
 
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, index: int) -> torch.Tensor:
-            return tensors[index]
+    torch.save(map_leaves(state, take_out), file := io.BytesIO())
+    return file.getvalue(), tensors
 
-    is_source = dist.get_rank() == source
-    file = io.BytesIO()
-    if is_source:
-        Pickler(file).dump(state)
-    box: list[Any] = [file.getvalue(), [(each.shape, each.dtype) for each in tensors]]
-    dist.broadcast_object_list(box, source)
-    for index, (shape, dtype) in enumerate(box[1]):
-        value = tensors[index].cpu() if is_source else torch.empty(shape, dtype=dtype, device="cpu")
-        dist.broadcast(value.contiguous(), source)
-        if wanted and not is_source:
-            tensors.append(value)
-    return Unpickler(io.BytesIO(box[0])).load() if wanted and not is_source else None
+
+def _read(outline: bytes) -> Any:
+    return torch.load(io.BytesIO(outline), map_location="cpu", weights_only=True)
