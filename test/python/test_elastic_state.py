@@ -2,7 +2,6 @@
 
 import collections
 import os
-import pickle
 from functools import partial
 
 import numpy
@@ -207,12 +206,10 @@ class MakesFolder:
 
 @pytest.mark.ranks(2)
 def test_what_a_peer_sends_runs_no_code(rank, tmp_path):
-    if rank == 0:
-        transfer.broadcast({"state": MakesFolder(tmp_path / "made")}, 0, wanted=True)
-    else:
-        with pytest.raises(pickle.UnpicklingError, match="mkdir"):
-            transfer.broadcast(None, 0, wanted=True)
-        assert not (tmp_path / "made").exists()
+    state = None if rank else {"state": MakesFolder(tmp_path / "made")}
+    with pytest.raises(TypeError, match="more than tensors and plain data"):
+        transfer.broadcast(state, 0, wanted=True)
+    assert not (tmp_path / "made").exists()
 
 
 @pytest.mark.ranks(1)

@@ -14,6 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from torch_adasum._optimizer import plain_data
+
 
 def map_leaves(state: Any, function: Callable[[Any], Any]) -> Any:
     """Containers keep their classes and attributes, such as a module's versions."""
@@ -39,7 +41,8 @@ def is_dense(value: object) -> bool:
 def check(state: Any, owner: str) -> None:
     """Raises if a peer would not take it."""
     try:
-        _read(_outline(state)[0])
+        torch.save(_outline(state)[0], file := io.BytesIO())
+        torch.load(io.BytesIO(file.getvalue()), map_location="cpu", weights_only=True, mmap=False)
     except (pickle.PickleError, AttributeError, TypeError) as error:
         named = re.search(r"GLOBAL (\S+)", str(error))
         what = named[1] if named else f"an object ({str(error).splitlines()[0]})"
@@ -55,8 +58,7 @@ def broadcast(state: Any, source: int, wanted: bool) -> Any:
     """All ranks call it. Returns the source's state in host memory, or None if it is not wanted."""
     if dist.get_rank() == source:
         outline, tensors = _outline(state)
-        dist.broadcast(torch.tensor(len(outline), device="cpu"), source)
-        dist.broadcast(torch.frombuffer(bytearray(outline), dtype=torch.uint8), source)
+        plain_data.broadcast(outline, source, None)
         for each in tensors:
             dist.broadcast(each.cpu().contiguous(), source)
         return None
@@ -67,14 +69,11 @@ def broadcast(state: Any, source: int, wanted: bool) -> Any:
         dist.broadcast(tensor := torch.empty_like(value, device="cpu"), source)
         return tensor if wanted else None
 
-    dist.broadcast(length := torch.tensor(0, device="cpu"), source)
-    received = bytearray(int(length))
-    dist.broadcast(torch.frombuffer(received, dtype=torch.uint8), source)
-    state = map_leaves(_read(bytes(received)), receive)
+    state = map_leaves(plain_data.broadcast(None, source, None), receive)
     return state if wanted else None
 
 
-def _outline(state: Any) -> tuple[bytes, list[torch.Tensor]]:
+def _outline(state: Any) -> tuple[Any, list[torch.Tensor]]:
     """The state with a meta tensor in place of each dense one, and those."""
     tensors: list[torch.Tensor] = []
 
@@ -86,9 +85,4 @@ def _outline(state: Any) -> tuple[bytes, list[torch.Tensor]]:
         is_scalar = type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0
         return value.item() if is_scalar else value
 
-    torch.save(map_leaves(state, take_out), file := io.BytesIO())
-    return file.getvalue(), tensors
-
-
-def _read(outline: bytes) -> Any:
-    return torch.load(io.BytesIO(outline), map_location="cpu", weights_only=True)
+    return map_leaves(state, take_out), tensors
