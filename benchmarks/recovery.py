@@ -80,15 +80,17 @@ class Job(contextlib.ExitStack):
         self.enter_context(process)
         self.callback(process.terminate)
 
-    def lose_rank_0(self) -> tuple[float, float]:
+    def lose_rank_0(self, how: int = signal.SIGKILL) -> tuple[float, float]:
         """Returns the seconds of a usual step, and those from the loss to the next step's end."""
         full = (each for each in self.steps if each.ranks == RANKS)
         steady = [next(full) for _ in range(STEADY_STEPS)]
         usual = statistics.median(each.ended - each.began for each in steady)
         time.sleep(usual / 2)
-        os.kill(steady[-1].process, signal.SIGKILL)
+        os.kill(steady[-1].process, how)
         lost = time.monotonic()
         after = next(each for each in self.steps if each.process != steady[-1].process)
+        if how == signal.SIGSTOP:
+            os.kill(steady[-1].process, signal.SIGKILL)
         return usual, after.ended - lost
 
 
@@ -120,10 +122,12 @@ def with_elastic() -> dict[str, float]:
         before = next(job.steps)
         while (step := next(job.steps)).ranks < RANKS:
             before = step
+        after_stop = job.lose_rank_0(signal.SIGSTOP)[1]
     return {
         "Elastic: a step": usual,
         "Elastic: from the loss to the next step": recovery,
         "Elastic: the pause while a replacement joins": step.began - before.ended,
+        "Elastic: from a stop to the next step": after_stop,
     }
 
 
