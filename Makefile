@@ -24,7 +24,7 @@ CXX_FILES := $(shell find csrc test -regex '.*\.\(cpp\|h\|inc\|cu\|cuh\)')
 
 .PHONY: demo test lint format bench conformance test-gpu test-versions test-install packages
 .PHONY: test-multinode test-sanitizers test-arm convergence convergence-attach soak FORCE
-.PHONY: convergence-local slow-link checks build-core run-test run-cpp-tests run-python-tests run-lint
+.PHONY: test-optimizers convergence-local slow-link checks build-core run-test run-cpp-tests run-python-tests run-lint
 .PHONY: simulated-gpu run-gpu-tests check-sass host-work test-mutations peers crowded recovery
 ifndef PARALLEL
 .NOTPARALLEL:
@@ -132,6 +132,9 @@ test-gpu: $(if $(wildcard $(VENV)),$(VENV)/.test)
 	$(PYTHON) benchmarks/kernels.py --device cuda
 	echo $(GPU_TESTS) | xargs --max-args 1 --max-procs 0 $(PYTHON) -m pytest -q -p no:cacheprovider
 
+test-optimizers: $(VENV)/.package $(VENV)/.test $(VENV)/.optimizers
+	tools/on-loopback pytest -q -s -m sweep test/python/test_optimizer_sweep.py
+
 test-mutations: simulated-gpu
 	cmake --build $(BUILD) --target mutated
 	tools/on-simulated-gpu python test/simulated_gpu/mutations.py
@@ -185,7 +188,7 @@ $(VENV)/.torch: | $(VENV)/.tools
 $(VENV)/.compilers: $(VENV)/.torch FORCE
 	@{ command -v mpicxx; command -v nvcc; true; } >$@.new; cmp -s $@.new $@ || mv $@.new $@
 
-$(VENV)/.demo $(VENV)/.test $(VENV)/.lint $(VENV)/.plots $(VENV)/.sass: $(VENV)/.%: pyproject.toml $(VENV)/.torch
+$(VENV)/.demo $(VENV)/.test $(VENV)/.lint $(VENV)/.plots $(VENV)/.sass $(VENV)/.optimizers: $(VENV)/.%: pyproject.toml $(VENV)/.torch
 	$(PIP) --group $*
 	@touch $@
 

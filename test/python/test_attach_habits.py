@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import statistics
 import warnings
 
 import pytest
@@ -77,24 +76,21 @@ def test_accumulation_and_clipping(rank, size, wrapper):
     simulation.check(model.parameters(), attachment)
 
 
-@pytest.mark.ranks(2)
-def test_several_reductions_give_their_mean_stretch_and_one_warning(rank, size):
-    model, optimizer, attachment = prepare("fsdp")
-    simulation, stretches = Simulation(size), []
-    for step in range(2):
-        simulation.reduce(lambda model, position, step=step: model(batch(position, step)))
-        stretches.append(simulation.stretch)
-
-    def accumulate():
-        for step in range(2):
-            model(batch(rank, step)).backward()
-        optimizer.step()
-
-    with pytest.warns(UserWarning, match="reduced 2 times.*no_sync.*set_requires_gradient_sync"):
-        accumulate()
-    assert stretch_of(attachment) == pytest.approx(statistics.mean(stretches))
+@pytest.mark.ranks(4)
+@either_wrapper
+def test_batches_count_alike_without_no_sync(rank, size, wrapper):
+    model, optimizer, attachment = prepare(wrapper)
+    simulation = Simulation(size)
+    simulation.reduce(lambda model, position: model(batch(position, 0)))
     with no_warning():
-        accumulate()
+        for times in (1, 2, 3):
+            model(batch(rank, 0)).backward()
+            torch.testing.assert_close(
+                [whole(each.grad) for each in model.parameters()],
+                [times * each.grad for each in simulation.model.parameters()],
+            )
+        optimizer.step()
+    assert stretch_of(attachment) == pytest.approx(simulation.stretch)
 
 
 @pytest.mark.ranks(2)
@@ -120,6 +116,8 @@ def test_grad_scaler_skips_an_overflow_on_all_ranks(rank, size, wrapper, fused):
         with no_warning():
             scaler.step(optimizer)
         scaler.update()
+        assert ("adasum/skipped" in attachment.stats()) == (step == 1)
+        assert (stretch_of(attachment) == 0) == (step == 1)
     assert scaler.get_scale() == 512
     simulation = Simulation(size, Model(torch.float32)).train([0, 2], torch.float32)
     simulation.check(model.parameters(), attachment, 1e-5)
@@ -225,6 +223,26 @@ def test_rounding_noise_does_not_move_the_stretch(rank, compression):
     assert stretch_of(attachment) == pytest.approx(1, abs=0.01)
 
 
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("how", ["parameters", "autocast"])
+def test_nor_does_the_noise_of_bfloat16(rank, how):
+    stretches = []
+    for bias in (False, True):
+        torch.manual_seed(0)
+        layers = nn.Sequential(nn.Linear(5, 64), nn.BatchNorm1d(64), nn.Linear(64, 1))
+        layers[0].bias.requires_grad_(bias)
+        dtype = torch.bfloat16 if how == "parameters" else torch.float32
+        model, optimizer, attachment = attached_ddp(layers.to(dtype))
+        x = torch.randn(16, 5) + 0.05 * batch(rank, 0, torch.float32)[0] * torch.randn(16, 1)
+        with torch.autocast("cpu", enabled=how == "autocast"):
+            loss = (model(x.to(dtype)) - 1).square().mean()
+        loss.backward()
+        optimizer.step()
+        stretches.append(stretch_of(attachment))
+    assert attachment.stats()["adasum/agreement/0.bias"] < 0.7
+    assert stretches[1] == pytest.approx(stretches[0], rel=1e-12)
+
+
 @pytest.mark.ranks(2)
 def test_stats(rank):
     class Three(nn.ParameterDict):
@@ -266,6 +284,7 @@ def test_a_rank_that_has_joined_gives_zeros(rank, size):
     with no_warning():
         optimizer.step()
     assert len(set(reference.everyones(stretch_of(attachment)))) == 1
+    reference.assert_same_on_all_ranks(*(each.grad for each in model.parameters()))
 
 
 def save(model, optimizer, folder):

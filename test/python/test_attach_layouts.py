@@ -131,7 +131,7 @@ def test_a_job_on_stock_gloo_with_subgroups(rank, size):
 
     dist.new_group([0, 1, 2])  # so that ranks have unlike numbers of groups
     group = [dist.new_group(ranks) for ranks in ([0, 2], [1, 3])][rank % 2]
-    model, optimizer, attachment = attached_ddp(ddp={"process_group": group})
+    model, optimizer, attachment = attached_ddp(ddp={"process_group": group}, whole_model=True)
     train(model, optimizer, STEPS, position=rank // 2)
     Simulation(2).train(STEPS).check(model.parameters(), attachment)
 

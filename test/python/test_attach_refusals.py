@@ -1,8 +1,5 @@
 """What attach refuses, and where it changes nothing."""
 
-import gc
-import warnings
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,8 +7,8 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from attached import Model, Simulation, adamw, attached_ddp, batch, train
-from test_attach_layouts import mesh_of
+from attached import Model, Simulation, adamw, attached_ddp, batch, train, whole
+from test_attach_layouts import mesh_of, shard
 from torch_adasum import DistributedOptimizer, adasum_hook, attach
 
 pytestmark = pytest.mark.transports("shared")
@@ -167,68 +164,89 @@ def test_replicas_that_only_a_hook_knows_are_refused(rank, size):
         model(batch(rank, 0)).backward()
 
 
-@pytest.mark.ranks(2)
-def test_parameters_that_no_given_optimizer_owns_get_a_warning():
-    model = DistributedDataParallel(Model())
-    with pytest.warns(UserWarning, match=r"no optimizer .* owns up\.weight, up\.bias"):
-        attach(model, adamw(list(model.parameters())[2:]))
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+def test_a_model_that_may_be_one_part_of_another_is_refused(wrapper):
+    mesh = mesh_of(stages=2, dp=2)["dp"]
+    if wrapper == "ddp":
+        model = DistributedDataParallel(Model(), process_group=mesh.get_group())
+    else:
+        model = fully_shard(Model(), mesh=mesh)
+    optimizer = adamw(model.parameters())
+    with pytest.raises(ValueError, match=r"2 of the job's 4 ranks.*stages.*whole_model=True"):
+        attach(model, optimizer)
+    attachment = attach(model, optimizer, whole_model=True)
+    train(model, optimizer, range(2), mesh.get_local_rank())
+    Simulation(2).train(range(2)).check(model.parameters(), attachment)
+
+
+def check_refused_step(model, optimizer, message):
+    before = [each.detach().clone() for each in model.parameters()]
+    with pytest.raises(RuntimeError, match=message):
+        optimizer.step()
+    assert all(map(torch.equal, model.parameters(), before))
 
 
 @pytest.mark.ranks(2)
-def test_an_optimizer_that_replaces_the_attached_one_gets_a_warning():
-    model, optimizer, _ = attached_ddp()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "adasum")
-        train(model, optimizer, range(60))
-    with pytest.warns(UserWarning, match="without a step of the attached AdamW.*no_sync"):
-        train(model, adamw(model.parameters()), range(60))
-
-
-@pytest.mark.ranks(2)
-def test_so_does_replacing_one_of_several():
-    model = DistributedDataParallel(Model())
-    first, *rest = model.parameters()
-    kept = adamw(rest)
-    attach(model, [torch.optim.SGD([first]), kept])
-    gc.collect()
-    with pytest.warns(UserWarning, match="without a step of the attached SGD"):
-        train(model, kept, range(60))
-
-
-@pytest.mark.ranks(2)
-def test_a_new_wrapper_gets_a_warning_until_it_is_attached(size):
+def test_a_new_wrapper_is_refused_until_it_is_attached(rank, size):
     model, optimizer, _ = attached_ddp()
     train(model, optimizer, range(2))
-    simulation = Simulation(size).train(range(2))
-
     model = DistributedDataParallel(model.module)
-    with pytest.warns(UserWarning, match="no reduction by attach.*attach again"):
-        train(model, optimizer, range(2, 8))
-    simulation.tuned_for = size
-    simulation.train(range(2, 8)).check(model.parameters())
+    optimizer.zero_grad()
+    model(batch(rank, 2)).backward()
+    check_refused_step(model, optimizer, r"up\.weight was not reduced by attach.*attach again")
 
-    model = DistributedDataParallel(model.module)
     attachment = attach(model, optimizer)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "adasum")
-        train(model, optimizer, range(8, 14))
-    simulation.tuned_for = 1
-    simulation.train(range(8, 14)).check(model.parameters(), attachment)
+    train(model, optimizer, range(2, 4))
+    Simulation(size).train(range(4)).check(model.parameters(), attachment)
 
 
 @pytest.mark.ranks(2)
-def test_thawing_after_ddp_is_refused_and_freezing_works(size):
-    model = Model()
-    model.head.requires_grad_(False)
-    ddp = DistributedDataParallel(model)
-    model.head.requires_grad_(True)
-    with pytest.raises(ValueError, match="frozen when DDP was made"):
-        attach(ddp, adamw(model.parameters()))
+@pytest.mark.parametrize("how", ["no_sync", "inner module", "two forward passes first"])
+def test_a_gradient_that_ddp_did_not_reduce_is_refused(rank, how):
+    model, optimizer, _ = attached_ddp()
+    train(model, optimizer, range(2))
+    optimizer.zero_grad()
+    if how == "no_sync":
+        with model.no_sync():
+            model(batch(rank, 2)).backward()
+    elif how == "inner module":
+        model.module(batch(rank, 2)).backward()
+    else:
+        for loss in [model(batch(rank, 2)), model(batch(rank, 3))]:
+            loss.backward()
+    check_refused_step(model, optimizer, "was not reduced by attach.*no_sync")
 
-    ddp, simulation = DistributedDataParallel(model, find_unused_parameters=True), Simulation(size)
-    for each in (model, simulation.model):
-        each.head.requires_grad_(False)
-    optimizer = adamw(model.parameters())
-    attachment = attach(ddp, optimizer)
-    train(ddp, optimizer, range(2))
-    simulation.train(range(2)).check(model.parameters(), attachment)
+
+@pytest.mark.ranks(2)
+def test_a_parameter_that_is_added_from_outside_the_model_is_refused(rank):
+    model, optimizer, _ = attached_ddp()
+    scale = nn.Parameter(torch.ones((), dtype=torch.float64))
+    optimizer.add_param_group({"params": [scale]})
+    (scale * model(batch(rank, 0))).backward()
+    check_refused_step(model, optimizer, "not in the attached model")
+
+
+@pytest.mark.ranks(2)
+def test_thawing_under_a_static_graph_is_refused(rank):
+    model = Model()
+    model.up.requires_grad_(False)
+    model, optimizer, _ = attached_ddp(model, ddp={"static_graph": True})
+    train(model, optimizer, range(2))
+    model.module.up.requires_grad_(True)
+    model(batch(rank, 2)).backward()
+    check_refused_step(model, optimizer, r"up\.weight was not reduced.*static graph")
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+def test_steps_inside_the_backward_pass_are_refused(rank, size, wrapper):
+    model = Model()
+    model = DistributedDataParallel(model) if wrapper == "ddp" else shard(model, mesh_of(dp=size))
+    optimizers = {each: adamw([each]) for each in model.parameters()}
+    attach(model, list(optimizers.values()))
+    for each in optimizers:
+        each.register_post_accumulate_grad_hook(lambda parameter: optimizers[parameter].step())
+    with pytest.raises(RuntimeError, match="steps inside the backward pass"):
+        model(batch(rank, 0)).backward()
+    assert all(map(torch.equal, map(whole, optimizers), Model().parameters()))

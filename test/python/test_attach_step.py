@@ -150,18 +150,6 @@ def test_one_stretch_serves_several_optimizers_and_groups(rank, size):
 
 
 @pytest.mark.ranks(2)
-def test_an_unknown_optimizer_has_its_rate_stretched_and_says_so(rank):
-    with warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always")
-        model, optimizer, _ = attached_ddp(Linear(), optim.Adagrad)
-        model(part_of_gradient(rank, orthogonal=True)).backward()
-        change = change_from_ones(model.module.weight, optimizer)
-    (ours,) = (str(each.message) for each in said if "adasum" in str(each.message))
-    assert "does not know Adagrad's momentum" in ours
-    torch.testing.assert_close(change, -0.01 * math.sqrt(2) * GRADIENT.sign())
-
-
-@pytest.mark.ranks(2)
 @pytest.mark.parametrize("by_name", [False, True])
 def test_a_closure_runs_before_the_stretch_is_known(rank, size, by_name):
     model, optimizer, attachment = attached_ddp()
@@ -370,8 +358,7 @@ def test_a_layer_that_is_reduced_more_often_counts_once(rank, size):
     attachment = attach(models, optimizer)
     for turn in (0, 1, 1, 1):
         models[turn](part_of_gradient(rank, orthogonal=turn == 1)).backward()
-    with pytest.warns(UserWarning, match="reduced 3 times"):
-        optimizer.step()
+    optimizer.step()
     assert stretch_of(attachment) == pytest.approx((1 + math.sqrt(2)) / 2)
     assert attachment.stats()["adasum/agreement/0.weight"] == pytest.approx(1)
 

@@ -2,6 +2,7 @@
 
 import _torch_adasum_plugin
 from torch_adasum._attach import attach
+from torch_adasum._attach.probe import declare_optimizer
 from torch_adasum._collectives import ADASUM, grouped_all_reduce
 from torch_adasum._elastic import Elastic, JobFinished
 from torch_adasum._hook import HookState, adasum_hook
@@ -17,6 +18,7 @@ __all__ = [
     "Options",
     "adasum_hook",
     "attach",
+    "declare_optimizer",
     "grouped_all_reduce",
 ]
 

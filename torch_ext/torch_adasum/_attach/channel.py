@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from torch_adasum._attach.stretch import Layer, Norms
+from torch_adasum._attach.ledger import Ledger, Norms
+from torch_adasum._attach.stretch import Layer
 from torch_adasum._group.registry import backend_of
 from torch_adasum._native import C
 from torch_adasum._reduction.channel import Reduction, Tensors
@@ -20,7 +21,7 @@ class MeshChannel:
     current_mesh: Callable[[], C.Mesh]
     splits_layers: bool  # as tensor parallelism does
     compression: torch.dtype | None
-    record: Callable[[Norms], None]
+    ledger: Ledger
 
     @property
     def backend(self) -> C.Backend:
@@ -31,7 +32,14 @@ class MeshChannel:
         return self.current_mesh()
 
     def start(
-        self, layers: Sequence[Layer], tensors: Tensors, *, awaited: bool, for_step: bool = True
+        self,
+        layers: Sequence[Layer],
+        tensors: Tensors,
+        added: Sequence[Layer],
+        added_to_nonzero: torch.Tensor | None = None,
+        *,
+        awaited: bool,
+        for_step: bool = True,
     ) -> Reduction:
         """The tensors have one dtype. With several shards, each has a row for every shard."""
         backend, compressed = self.backend, None
@@ -42,7 +50,7 @@ class MeshChannel:
         with compressed.narrowed(backend) if compressed else nullcontext(tensors) as wire:
             work = backend.reduce_on_mesh(self.mesh, wire, numbers, norms, awaited)
         if for_step:
-            self.record(Norms(layers, norms, backend))
+            self.ledger.record(Norms(layers, norms, backend, 0, added, added_to_nonzero))
 
         def finish() -> None:
             if compressed:

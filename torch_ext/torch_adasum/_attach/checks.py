@@ -1,6 +1,5 @@
 """What `attach` refuses, rather than train wrongly."""
 
-import warnings
 from collections.abc import Container, Iterable, Mapping
 
 import torch
@@ -72,13 +71,51 @@ def check_parts_can_change(parts: list[Part]) -> None:
             )
 
 
-def plain_optimizer(given: object) -> Optimizer:
-    """The one that takes the step, inside a trainer's wrappers."""
+def check_whole_model(ranks: int, whole_model: bool) -> None:
+    if ranks < dist.get_world_size() and not whole_model:
+        raise ValueError(
+            f"adasum: this model is on {ranks} of the job's {dist.get_world_size()} ranks. If the "
+            "others hold other stages or shards of it, attach cannot keep the parts in step: split "
+            "it with DTensor, or use adasum_hook. If these ranks hold all of it, pass "
+            "whole_model=True."
+        )
+
+
+def inner_optimizers(given: object) -> list[Optimizer]:
+    """Those that take the steps: itself, or what it wraps, as Lookahead, SAM and trainers do."""
+    return _unwrapped(given, [])
+
+
+def _unwrapped(given: object, outer: list[object]) -> list[Optimizer]:
     _refuse_by_name(given)
-    if not isinstance(given, Optimizer):
+    held = []
+    for value in getattr(given, "__dict__", {}).values():
+        many = value.values() if isinstance(value, dict) else value
+        held += many if isinstance(value, dict | list | tuple) else [value]
+    owned = _ids_in(given)
+    inner = {
+        id(each): each
+        for each in held
+        if isinstance(each, Optimizer)
+        and each not in outer
+        and (not owned or owned & _ids_in(each))
+    }
+    if not inner and isinstance(given, Optimizer):
+        return [given]
+    if not inner:
         raise TypeError(f"adasum: attach takes torch's optimizers, not {type(given).__name__}")
-    inner = getattr(given, "optimizer", None)
-    return plain_optimizer(inner) if isinstance(inner, Optimizer) else given
+    if owned.difference(*map(_ids_in, inner.values())):
+        raise TypeError(
+            f"adasum: attach cannot stretch {type(given).__name__}, which steps some parameters "
+            "itself and others through an optimizer inside it. Give attach a list of plain ones."
+        )
+    return [found for each in inner.values() for found in _unwrapped(each, [*outer, given])]
+
+
+def _ids_in(optimizer: object) -> set[int]:
+    return {
+        id(each) for group in getattr(optimizer, "param_groups", []) for each in group["params"]
+    }
 
 
 def check_ownership(
@@ -104,17 +141,3 @@ def check_ownership(
                 f"adasum: {len(strays)} of this {kind}'s parameters are not in the model. Give "
                 "attach all the models in an nn.ModuleList, or train those with another optimizer."
             )
-
-
-def warn_of_unowned(
-    optimizers: Iterable[Optimizer], parts: list[Part], names: Mapping[torch.Tensor, str]
-) -> None:
-    owned = {p for each in optimizers for group in each.param_groups for p in group["params"]}
-    trained = [each for part in parts for each in part.parameters if each.requires_grad]
-    if unowned := [names.get(each, "a parameter") for each in trained if each not in owned]:
-        warnings.warn(
-            f"adasum: no optimizer given to attach owns {', '.join(unowned[:3])}. Another one's "
-            "steps would not be stretched, so give attach a list of all, or freeze what is not "
-            "trained.",
-            stacklevel=4,
-        )

@@ -1,18 +1,24 @@
 """Takes over the reductions of DistributedDataParallel, also inside `replicate`."""
 
 from collections.abc import Container, Iterable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from torch_adasum import _compat
 from torch_adasum._attach.channel import MeshChannel
+from torch_adasum._attach.ledger import Norms
 from torch_adasum._attach.part import Part
-from torch_adasum._attach.stretch import Layer, Norms
+from torch_adasum._attach.stretch import Layer
+from torch_adasum._attach.thawing import follow_thawing
 from torch_adasum._native import C
 from torch_adasum._reduction import buckets
+from torch_adasum._reduction.accumulation import Accumulation, Earlier
 from torch_adasum._reduction.channel import Reduction, Tensors
 
 # About this many elements of whole parameters go in one call, which bounds its scratch.
@@ -22,11 +28,11 @@ _CALL_ELEMENTS = 1 << 22
 class DdpPart(Part):
     owner: DistributedDataParallel
 
-    def __init__(self, ddp: DistributedDataParallel) -> None:
+    def __init__(self, ddp: DistributedDataParallel, module: nn.Module, model: nn.Module) -> None:
         group: Any = ddp.process_group
         parameters = _compat.ddp.parameters(ddp)
         column = frozenset(dist.get_process_group_ranks(group))
-        super().__init__(ddp, parameters, group, column, group.rank(), shards=1)
+        super().__init__(ddp, module, model, parameters, group, column, group.rank(), shards=1)
 
     def _tensor_parallel_ranks(self) -> set[int]:
         return {rank for each in self.parameters for rank in _compat.model.ranks_holding(each)}
@@ -36,13 +42,6 @@ class DdpPart(Part):
             raise RuntimeError(
                 f"adasum: this model already has the communication hook {hook}, and attach needs "
                 "its place. Remove the hook; attach has compression= of its own."
-            )
-        if sum(each.requires_grad for each in self.parameters) > _compat.ddp.count_reduced(
-            self.owner
-        ):
-            raise ValueError(
-                "adasum: some trained parameters were frozen when DDP was made, so it never "
-                "reduces them. Set requires_grad first."
             )
         if self._tensor_parallel_ranks() and self.owner.skip_all_reduce_unused_params:
             raise ValueError(
@@ -57,17 +56,37 @@ class DdpPart(Part):
         dist.all_gather_object(everyones, own, self.group)
         return own.union(*everyones)
 
-    def install(self, channel: MeshChannel, layers: list[Layer]) -> None:
-        hook = _Hook(channel, dict(zip(self.parameters, layers, strict=True)))
-        self.owner.register_comm_hook(None, hook)
+    def follow_thawing(self) -> None:
+        follow_thawing(self.owner, self.module)
+
+    def install(self, channel: MeshChannel, layers: list[Layer]) -> "_Gradients":
+        gradients = _Gradients(
+            dict(zip(self.parameters, layers, strict=True)), Accumulation(self.owner)
+        )
+        self.owner.register_comm_hook(None, _Hook(channel, gradients))
+        return gradients
+
+
+@dataclass
+class _Gradients:
+    by_parameter: dict[torch.Tensor, Layer]
+    accumulation: Accumulation
+
+    def layers(self) -> Iterable[tuple[torch.Tensor, Layer]]:
+        return self.by_parameter.items()
+
+    def is_reduced(self, parameter: torch.Tensor) -> bool:
+        return self.accumulation.is_reduced(parameter)
 
 
 class _Hook:
-    def __init__(self, channel: MeshChannel, layers: dict[torch.Tensor, Layer]) -> None:
+    def __init__(self, channel: MeshChannel, gradients: _Gradients) -> None:
         self.__name__ = self.__qualname__ = "torch_adasum.attach"
         self._channel = channel
-        self._layers = layers
+        self._layers = gradients.by_parameter
+        self._accumulation = gradients.accumulation
         self._held: dict[torch.Tensor, torch.Tensor] = {}
+        self._held_earlier: list[tuple[Earlier, torch.Tensor]] = []
         # Rows for a whole backward pass's norms, and the first that is free.
         self._tables: dict[torch.device, tuple[torch.Tensor, int]] = {}
 
@@ -77,14 +96,29 @@ class _Hook:
 
     def __call__(self, state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
         if isinstance(bucket, tuple):
-            return buckets.reduce_gradient(*bucket, self._start)
+            return self._reduce_gradient(*bucket)
+        plain = C.plain_parameters(bucket)
+        earlier = self._accumulation.take_out(bucket, plain or bucket.parameters())
         if self._channel.splits_layers:
-            return self._reduce_with_last(bucket)
-        if self._channel.compression is None and (parameters := C.plain_parameters(bucket)):
-            return self._reduce_in_place(bucket, parameters).get_future()
-        return buckets.reduce_bucket(bucket, self._channel.backend, self._start)
+            return self._reduce_with_last(bucket, earlier)
+        if self._channel.compression is None and plain:
+            reduced = self._reduce_in_place(bucket, plain, earlier).get_future()
+        else:
+            start = partial(self._start, added=earlier.copies)
+            reduced = buckets.reduce_bucket(bucket, self._channel.backend, start)
+        return earlier.put_back_after(reduced)
 
-    def _reduce_in_place(self, bucket: dist.GradBucket, parameters: Tensors) -> dist.Work:
+    @_compat.disable_compiler
+    def _reduce_gradient(
+        self, gradient: torch.Tensor, parameter: torch.Tensor
+    ) -> torch.futures.Future[torch.Tensor]:
+        earlier = self._accumulation.take_out((gradient, parameter), [parameter])
+        start = partial(self._start, added=earlier.copies)
+        return earlier.put_back_after(buckets.reduce_gradient(gradient, parameter, start))
+
+    def _reduce_in_place(
+        self, bucket: dist.GradBucket, parameters: Tensors, earlier: Earlier
+    ) -> dist.Work:
         """The usual case, kept short: it calls none of torch's ops, each of which drops the GIL."""
         layers, backend = [self._layers[each] for each in parameters], self._channel.backend
         device = parameters[0].device
@@ -95,15 +129,25 @@ class _Hook:
         numbers = [each.number for each in layers]
         work = backend.reduce_bucket(bucket, self._channel.mesh, numbers, table, first)
         if _compat.in_backward():
-            self._channel.record(Norms(layers, table, backend, first))
+            added = [self._layers[each] for each in earlier.copies]
+            self._channel.ledger.record(Norms(layers, table, backend, first, added))
         return work
 
-    def _start(self, parameters: Tensors, tensors: Tensors) -> Reduction:
-        layers = [self._layers[each] for each in parameters]
-        # A rank that has left through Join reduces outside any backward pass, and takes no step.
-        return self._channel.start(layers, tensors, awaited=False, for_step=_compat.in_backward())
+    def _start(
+        self, parameters: Tensors, tensors: Tensors, added: Container[torch.Tensor]
+    ) -> Reduction:
+        return self._channel.start(
+            [self._layers[each] for each in parameters],
+            tensors,
+            [self._layers[each] for each in parameters if each in added],
+            awaited=False,
+            # A rank that has left through Join reduces outside a backward pass, and takes no step.
+            for_step=_compat.in_backward(),
+        )
 
-    def _reduce_with_last(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    def _reduce_with_last(
+        self, bucket: dist.GradBucket, earlier: Earlier
+    ) -> torch.futures.Future[torch.Tensor]:
         """DDP fills buckets by local sizes, so uneven shards give the columns unlike ones.
 
         DDP reads no bucket before the last one's hook has returned.
@@ -111,10 +155,21 @@ class _Hook:
         if bucket.buffer().is_sparse:
             raise TypeError("adasum: beside tensor parallelism, attach takes no sparse gradients")
         self._held.update(zip(bucket.parameters(), buckets.layers_of(bucket), strict=True))
+        self._held_earlier.append((earlier, bucket.buffer()))
         if bucket.is_last():
             held, self._held = self._held, {}
+            taken, self._held_earlier = self._held_earlier, []
+            added = {parameter for each, _ in taken for parameter in each.copies}
             for parameters in self._alike_in_all_columns(held):
-                self._start(parameters, [held[each] for each in parameters]).wait()
+                # A column whose own shard was zero must count the earlier result all the same.
+                flags = torch.tensor([each in added for each in parameters], dtype=torch.float64)
+                layers = [self._layers[each] for each in parameters]
+                tensors, for_step = [held[each] for each in parameters], _compat.in_backward()
+                self._channel.start(
+                    layers, tensors, layers, flags, awaited=False, for_step=for_step
+                ).wait()
+            for each, buffer in taken:
+                each.put_back(buffer)
         return buckets.completed(bucket.buffer())
 
     def _alike_in_all_columns(self, reduced: Container[torch.Tensor]) -> Iterable[Tensors]:

@@ -2,18 +2,21 @@
 
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from torch_adasum import _compat
 from torch_adasum._attach.channel import MeshChannel
 from torch_adasum._attach.part import Part
 from torch_adasum._attach.stretch import Layer
 from torch_adasum._native import C
+from torch_adasum._reduction import contents
 
 
 class _Entry(NamedTuple):
@@ -29,14 +32,16 @@ _entries: "weakref.WeakKeyDictionary[Any, _Entry]" = weakref.WeakKeyDictionary()
 class FsdpPart(Part):
     owner: Any
 
-    def __init__(self, parameter_group: Any) -> None:
+    def __init__(self, parameter_group: Any, module: nn.Module, model: nn.Module) -> None:
         parameters = [each.sharded_param for each in parameter_group.fsdp_params]
         mesh, across_shards, across_replicas = _compat.fsdp.process_groups(parameter_group)
         shard, shards = (across_shards.rank(), across_shards.size()) if across_shards else (0, 1)
         position = shard + shards * (across_replicas.rank() if across_replicas else 0)
         column = frozenset(mesh.mesh.flatten().tolist())
         group: dist.ProcessGroup = across_shards or across_replicas
-        super().__init__(parameter_group, parameters, group, column, position, shards)
+        super().__init__(
+            parameter_group, module, model, parameters, group, column, position, shards
+        )
         self._keys = list(parameter_group.fsdp_params)
 
     def check(self) -> None:
@@ -45,12 +50,27 @@ class FsdpPart(Part):
     def ranks(self) -> set[int]:
         return set(self.column).union(*map(_compat.model.ranks_holding, self.parameters))
 
-    def install(self, channel: MeshChannel, layers: list[Layer]) -> None:
+    def install(self, channel: MeshChannel, layers: list[Layer]) -> "_Gradients":
         _compat.fsdp.redirect_reductions(_entries.__contains__, _reduce)
+        _compat.fsdp_deferral.defer_reductions(self.owner, [self.module, self.model])
         if self.owner.device.type == "cpu":
             _compat.fsdp.allocate_buffers(self.owner, partial(_allocate, channel.backend))
         for key, layer in zip(self._keys, layers, strict=True):
             _entries[key] = _Entry(channel, layer, len(self.column))
+        return _Gradients(weakref.WeakKeyDictionary(zip(self._keys, layers, strict=True)))
+
+
+@dataclass
+class _Gradients:
+    """It asks FSDP for each parameter, since moving or loading the model may replace that."""
+
+    by_key: "weakref.WeakKeyDictionary[Any, Layer]"
+
+    def layers(self) -> Iterable[tuple[torch.Tensor, Layer]]:
+        return ((key.sharded_param, layer) for key, layer in self.by_key.items())
+
+    def is_reduced(self, parameter: torch.Tensor) -> bool:
+        return True  # FSDP2 keeps a rank's own gradient elsewhere
 
 
 def _allocate(
@@ -66,6 +86,10 @@ def _reduce(
     """`rows` has a row for each shard, in which the parameters' padded shards lie end to end."""
     entries = [_entries[each] for each in parameters]
     columns = rows.split([each.padded_sharded_param_size.numel() for each in parameters], dim=1)
-    entries[0].channel.start([each.layer for each in entries], list(columns), awaited=True).wait()
+    gradients = zip(entries, (each.sharded_param.grad for each in parameters), strict=True)
+    earlier = {entry.layer: gradient for entry, gradient in gradients if gradient is not None}
+    nonzero = contents.nonzero([*earlier.values()]) if earlier else None
+    layers = [each.layer for each in entries]
+    entries[0].channel.start(layers, list(columns), [*earlier], nonzero, awaited=True).wait()
     if divide_factor is not None:
         rows[own].mul_(entries[0].ranks / divide_factor)

@@ -1,16 +1,16 @@
 """Makes the group and the meshes that a model's reductions run on."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import torch
 import torch.distributed as dist
 
 from torch_adasum import _compat
 from torch_adasum._attach.channel import MeshChannel
-from torch_adasum._attach.checks import check_parts_can_change
+from torch_adasum._attach.checks import check_parts_can_change, check_whole_model
+from torch_adasum._attach.ledger import Ledger
 from torch_adasum._attach.part import Part
-from torch_adasum._attach.stretch import Norms
 from torch_adasum._collectives import reduce_now
 from torch_adasum._group.registry import backend_of, is_adasum, world_can_change
 from torch_adasum._group.rendezvous import check_shared
@@ -24,7 +24,8 @@ def connect(
     names: Mapping[torch.Tensor, str],
     tuned_for: int,
     compression: torch.dtype | None,
-    record: Callable[[Norms], None],
+    whole_model: bool,
+    ledger: Ledger,
 ) -> list[MeshChannel | None]:
     """A channel for each part, or None where torch's own mean is the right result."""
     first, size = parts[0], len(parts[0].column)
@@ -37,7 +38,7 @@ def connect(
     if world_can_change():
         check_parts_can_change(parts)
         on_world = functools.partial(_mesh_of_members, first.group, tuned_for)
-        return [MeshChannel(first.group, on_world, False, compression, record)] * len(parts)
+        return [MeshChannel(first.group, on_world, False, compression, ledger)] * len(parts)
     if size == 1:
         return [None] * len(parts)
 
@@ -47,11 +48,14 @@ def connect(
         _check_blocks(size, shards, tuned_for)
     if tuned_for == size and compression is None:
         return [None] * len(parts)
+    if tuned_for < size:
+        check_whole_model(group.size(), whole_model)
+    ledger.is_split |= len(columns) > 1 or any(part.shards > 1 for part in parts)
 
     @functools.cache
     def channel(shards: int) -> MeshChannel:
         mesh = C.Mesh(group.rank(), columns, shards, tuned_for)
-        return MeshChannel(group, lambda: mesh, len(columns) > 1, compression, record)
+        return MeshChannel(group, lambda: mesh, len(columns) > 1, compression, ledger)
 
     return [channel(part.shards) for part in parts]
 

@@ -16,14 +16,19 @@ def find_parts(model: nn.Module) -> list[Part]:
     from torch.distributed.fsdp import FSDPModule  # slow to import
 
     parts: dict[object, Part] = {}
+    outermost: dict[nn.Module, nn.Module] = {}
     for module in model.modules():
+        root, count = outermost.get(module, module), len(parts)
         if isinstance(module, FSDPModule):
             module.reshard()  # an evaluation may have left whole parameters in the model
-            parts.update((each, FsdpPart(each)) for each in _compat.fsdp.parameter_groups(module))
+            groups = _compat.fsdp.parameter_groups(module)
+            parts.update((each, FsdpPart(each, module, root)) for each in groups)
         elif isinstance(module, DistributedDataParallel):
-            parts[module] = DdpPart(module)
+            parts[module] = DdpPart(module, module, root)
         elif (ddp := _compat.ddp.inside_replicate(module)) is not None:
-            parts[ddp] = DdpPart(ddp)
+            parts[ddp] = DdpPart(ddp, module, root)
+        if module not in outermost and (len(parts) > count or isinstance(module, FSDPModule)):
+            outermost.update(dict.fromkeys(module.modules(), module))
     return list(parts.values())
 
 

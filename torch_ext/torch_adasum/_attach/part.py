@@ -8,14 +8,18 @@ from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from torch_adasum._attach.channel import MeshChannel
+from torch_adasum._attach.ledger import Gradients
 from torch_adasum._attach.stretch import Layer
 
 
 @dataclass
 class Part(ABC):
     owner: object  # torch's object for it
+    module: nn.Module  # whose forward pass uses it
+    model: nn.Module  # the outermost data-parallel module around it
     parameters: list[torch.Tensor]  # as an optimizer holds them
     group: dist.ProcessGroup  # one of the wrapper's
     column: frozenset[int]  # global ranks
@@ -30,6 +34,9 @@ class Part(ABC):
     def ranks(self) -> set[int]:
         """Of all columns. It may communicate."""
 
+    def follow_thawing(self) -> None:  # noqa: B027
+        """Sees that parameters which get a gradient only later are reduced too."""
+
     @abstractmethod
-    def install(self, channel: MeshChannel, layers: list[Layer]) -> None:
+    def install(self, channel: MeshChannel, layers: list[Layer]) -> Gradients:
         """Takes the wrapper's reductions over. There is a layer for each parameter."""

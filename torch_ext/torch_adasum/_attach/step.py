@@ -2,103 +2,164 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+import weakref
 from types import MethodType
 from typing import Any
 
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from torch_adasum import _compat
-from torch_adasum._attach.momentum import stretch_settings
-from torch_adasum._attach.pending import Pending
+from torch_adasum._attach.checks import check_not_pipelined, inner_optimizers
+from torch_adasum._attach.ledger import Ledger
+from torch_adasum._attach.probe import recipe_for
+from torch_adasum._attach.recipe import Change, Recipe
+from torch_adasum._attach.stretch import SKIPPED, Measurement
 from torch_adasum._closures import Arguments, Closure, wrap_closure
 
-# Takes what is pending, and gives the stretch.
-Measure = Callable[[Optimizer, Pending], float]
-
-_ATTRIBUTE = "adasum_step"
+_steps: "weakref.WeakKeyDictionary[Optimizer, _StretchedStep]" = weakref.WeakKeyDictionary()
+_ledgers: "list[weakref.ref[Ledger]]" = []  # the newest comes first
 
 
-def stretch_steps(optimizer: Optimizer, pending: Pending, measure: Measure) -> None:
-    """May be called again, when the optimizer's model has a new wrapper."""
-    if _ATTRIBUTE not in vars(optimizer):
-        vars(optimizer)[_ATTRIBUTE] = _StretchedStep(optimizer, pending, measure)
-    step = vars(optimizer)[_ATTRIBUTE]
-    step.pending, step.measure = pending, measure
+def prepare(optimizers: list[Optimizer]) -> dict[Optimizer, Recipe]:
+    """Raises for one that cannot be stretched, and changes nothing."""
+    return {each: recipe_for(each) for each in optimizers if each not in _steps}
+
+
+def stretch_steps(ledger: Ledger, recipes: dict[Optimizer, Recipe]) -> None:
+    """Of these, and of any other optimizer that trains the ledger's parameters, now or later."""
+    _hear_all_optimizers()
+    _ledgers[:] = [
+        weakref.ref(ledger),
+        *(each for each in _ledgers if each() not in (None, ledger)),
+    ]
+    for optimizer, recipe in recipes.items():
+        _steps[optimizer] = _StretchedStep(optimizer, recipe, ledger)
+    for optimizer, step in _steps.items():
+        if ledger.is_trained_by(optimizer):  # its model may have a new wrapper
+            step.ledger = ledger
+            ledger.enter(optimizer)
+
+
+@functools.cache
+def _hear_all_optimizers() -> None:
+    register_optimizer_step_pre_hook(_adopt)
+
+
+def _adopt(optimizer: Optimizer, *_: Any) -> None:
+    """Before any optimizer's step. Torch runs that one's own hooks next, also new ones."""
+    if _ledgers:
+        _adopt_eagerly(optimizer)
+
+
+@_compat.disable_compiler
+def _adopt_eagerly(optimizer: Optimizer) -> None:
+    if optimizer in _steps:
+        return
+    _ledgers[:] = [each for each in _ledgers if each() is not None]
+    for ledger in (each() for each in _ledgers):
+        if ledger is not None and ledger.is_trained_by(optimizer):
+            if inner_optimizers(optimizer) == [optimizer]:
+                step = _steps[optimizer] = _StretchedStep(optimizer, recipe_for(optimizer), ledger)
+                step.is_stepping = True
+                ledger.enter(optimizer)
+            return
 
 
 class _StretchedStep:
     """The settings change inside all other step hooks, which may read or set the user's own.
 
     Torch's hooks alone would not do, since none runs after a closure, or after a step that raises.
+    Nothing here keeps the optimizer alive, so `del` frees its state at once.
     """
 
-    def __init__(self, optimizer: Optimizer, pending: Pending, measure: Measure) -> None:
-        self.pending, self.measure = pending, measure
-        self._optimizer = optimizer
+    def __init__(self, optimizer: Optimizer, recipe: Recipe, ledger: Ledger) -> None:
+        self.ledger = ledger
+        self.is_stepping = False
+        self._recipe = recipe
         self._restore = contextlib.ExitStack()
-        self._stepping = False
         self._depth = 0  # a subclass's step() may run the hooks again, through its parent's
-        self._stretch: float | None = None
+        self._change: Change | None = None
+        self._measured: tuple[Measurement, bool] | None = None
         self._hooks = (
             optimizer.register_step_pre_hook(self._enter),
             optimizer.register_step_post_hook(self._leave),
         )
-        plain_step, plain_zero_grad = optimizer.step, optimizer.zero_grad
+        self._optimizer = weakref.ref(optimizer)
+        self._patched_step = vars(optimizer).get("step")  # by a scheduler
 
-        @_compat.disable_compiler  # the settings change on every step
         def step(_: Optimizer, *arguments: Any, **keywords: Any) -> Any:
-            return self._step(plain_step, arguments, keywords)
-
-        @functools.wraps(plain_zero_grad)
-        def zero_grad(*arguments: Any, **keywords: Any) -> None:
-            self.pending.reductions.clear()
-            plain_zero_grad(*arguments, **keywords)
+            return self._step(arguments, keywords)
 
         # Schedulers want a method that keeps their mark, and GradScaler reads its signature.
-        functools.update_wrapper(step, plain_step)
+        functools.update_wrapper(step, optimizer.step)
         vars(step).update(__wrapped__=type(optimizer).step)
-        vars(optimizer).update(step=MethodType(step, optimizer), zero_grad=zero_grad)
+        vars(optimizer).update(step=MethodType(step, weakref.proxy(optimizer)))
 
-    def _step(
-        self, plain_step: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]
-    ) -> Any:
-        _compat.optim.make_step_hooks_innermost(self._optimizer, *self._hooks)
-        self._stepping, self._depth, self._stretch = True, 0, None
+    @_compat.disable_compiler  # the settings change on every step
+    def _step(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        optimizer: Any = self._optimizer()
+        plain_step = self._patched_step or MethodType(type(optimizer).step, optimizer)
+        _compat.optim.make_step_hooks_innermost(optimizer, *self._hooks)
+        self._restore.close()  # an adopted optimizer's first step did not come through here
+        self.is_stepping, self._depth = True, 0
         try:
             return plain_step(*arguments, **keywords)
         finally:
-            self._stepping = False
+            self.is_stepping, self._change = False, None
             self._restore.close()
 
+    @_compat.disable_compiler
     def _enter(
-        self, _: Optimizer, arguments: tuple[Any, ...], keywords: dict[str, Any]
+        self, optimizer: Optimizer, arguments: tuple[Any, ...], keywords: dict[str, Any]
     ) -> Arguments | None:
-        if self.pending.reductions and not self._stepping:
+        if not self.is_stepping:
             raise RuntimeError(
-                "adasum: this step() was taken from the optimizer before attach, so it cannot be "
-                "stretched. Call attach before whatever keeps or wraps optimizer.step."
+                "adasum: this step() was taken from the optimizer before attach knew of that, so "
+                "it cannot be stretched. Call attach before whatever keeps or wraps optimizer.step."
+            )
+        if _compat.in_backward():
+            raise RuntimeError(
+                "adasum: attach does not support an optimizer that steps inside the backward pass, "
+                "as from register_post_accumulate_grad_hook, since the stretch needs all "
+                "gradients. Call step() after backward()."
             )
         self._depth += 1
-        if not self._stepping or self._depth > 1:
+        if self._depth > 1:
             return None
-        if (wrapped := wrap_closure(arguments, keywords, self._run_closure)) is None:
-            self._begin()
+        self._measured = None
+        self._change = None if self._recipe.by_rate else Change(optimizer)
+        run = functools.partial(self._run_closure, optimizer)
+        if (wrapped := wrap_closure(arguments, keywords, run)) is None:
+            self._begin(optimizer)
         return wrapped
 
+    @_compat.disable_compiler
     def _leave(self, *_: Any) -> None:
         self._depth -= 1
-        if self._depth == 0:
-            self._restore.close()
+        if self._depth > 0:
+            return
+        change, self._change = self._change, None
+        self._restore.close()
+        self.is_stepping = False
+        if self._measured is None:  # it has ignored its closure
+            return
+        measurement, is_skipped = self._measured
+        if change is not None:
+            change.stretch(measurement.stretch)
+        self.ledger.report(SKIPPED if is_skipped else measurement)
 
-    def _run_closure(self, closure: Closure) -> Any:
+    def _run_closure(self, optimizer: Optimizer, closure: Closure) -> Any:
         self._restore.close()  # an optimizer may call it again
         loss = closure()
-        self._begin()
+        self._begin(optimizer)
         return loss
 
-    def _begin(self) -> None:
-        if self._stretch is None or self.pending.reductions:
-            self._stretch = self.measure(self._optimizer, self.pending)
-        if self._stretch != 1:
-            stretch_settings(self._optimizer, self._stretch, self._restore)
+    def _begin(self, optimizer: Optimizer) -> None:
+        if modules := self.ledger.before_first_step:  # a pipeline's stages may follow attach
+            check_not_pipelined(modules)
+            modules.clear()
+        if self._measured is None or self.ledger.has_reduced_for(optimizer):
+            self._measured = self.ledger.measure(optimizer)
+        if (stretch := self._measured[0].stretch) != 1:
+            self._recipe.stretch_settings(optimizer, stretch, self._restore)

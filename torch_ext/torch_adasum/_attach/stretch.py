@@ -7,138 +7,97 @@ all ranks, so that unlike processors get the same bits.
 
 import math
 import statistics
-from collections import ChainMap, Counter
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 
 from torch_adasum import _compat
-from torch_adasum._native import C
 
 # A gradient is rounding noise if its elements are within this many roundings of a typical layer's.
 _ROUNDINGS = 1000
+# A bias's is noise too under this share of its weight's, which is two roundings of bfloat16.
+_SHARE_OF_WEIGHT = 2**-6
 
 
 @dataclass(frozen=True, eq=False)
 class Layer:
     number: int
     name: str
+    model: int  # the number of the outermost DDP or FSDP2 module around it
     elements: int  # of the whole parameter
     noise: float  # relative to a typical layer's elements
+    weight: str | None  # for a bias that 16-bit arithmetic may reach, its weight's name
 
     @classmethod
-    def of(cls, parameter: torch.Tensor, number: int, names: Mapping[torch.Tensor, str]) -> "Layer":
-        # In 16 bits, noise is as large as many true gradients, so it cannot be told from them.
-        precision = torch.float64 if parameter.dtype == torch.float64 else torch.float32
-        name = names.get(parameter, f"parameter {number}")
-        noise = _ROUNDINGS * torch.finfo(precision).eps
-        return cls(number, name, _compat.model.whole_numel(parameter), noise)
+    def of(cls, parameter: torch.Tensor, number: int, name: str, model: int) -> "Layer":
+        # A float32 parameter's gradient may come from autocast, so only float64 is safe from that.
+        is_double = parameter.dtype == torch.float64
+        noise = _ROUNDINGS * torch.finfo(torch.float64 if is_double else torch.float32).eps
+        is_bias = name.endswith("bias") and not is_double
+        weight = name.removesuffix("bias") + "weight" if is_bias else None
+        return cls(number, name, model, _compat.model.whole_numel(parameter), noise, weight)
 
 
-class Row(NamedTuple):
-    """As NormColumn has it in C++."""
+class Held(NamedTuple):
+    """Sums over the reductions that a gradient holds, less those of zeros."""
 
-    of_inputs: float
-    of_result: float
-    inputs: float
+    reductions: int = 0
+    lengths: float = 0.0
+    mean_squares: float = 0.0  # not finite if any input was not
+    agreement: float | None = None  # of the latest
 
-    def is_finite(self) -> bool:
-        return math.isfinite(self.of_inputs + self.of_result)
-
-    def squared_length(self) -> float:
-        return max(1.0, self.of_result / self.of_inputs * self.inputs)
-
-    def may_be_idle(self) -> bool:
-        """For a parameter that no rank has used, DDP gives zeros, or the last reduced gradient."""
-        return math.isclose(self.of_result * self.inputs, self.of_inputs, rel_tol=1e-12)
-
-
-@dataclass
-class Norms:
-    """Of one call. The table stays on its device until a step needs the rows."""
-
-    layers: Sequence[Layer]
-    table: torch.Tensor
-    backend: C.Backend
-    first: int = 0  # of its rows in the table
-    rows: list[Row] | None = None
-
-    def used(self) -> Sequence[Layer]:
-        """All of them, until the rows are read."""
-        if self.rows is None:
-            return self.layers
-        rows = zip(self.layers, self.rows, strict=True)
-        return [layer for layer, row in rows if not row.may_be_idle()]
+    def plus(self, of_inputs: float, of_result: float, inputs: float, elements: int) -> "Held":
+        """The first three are a row of norms, as NormColumn has it in C++."""
+        if not math.isfinite(of_inputs + of_result):
+            return Held(self.reductions + 1, self.lengths, math.nan)
+        if of_inputs == 0:
+            return self
+        squared_length = max(1.0, of_result / of_inputs * inputs)
+        return Held(
+            self.reductions + 1,
+            self.lengths + math.sqrt(squared_length),
+            self.mean_squares + of_inputs / inputs / elements,
+            max(0.0, (inputs - squared_length) / (inputs - 1)) if inputs > 1 else None,
+        )
 
 
-Pass = dict[Layer, Row]
-
-
-@dataclass
+@dataclass(frozen=True)
 class Measurement:
     stretch: float = 1.0
-    passes: int = 0
-    last: Pass = field(default_factory=dict)
+    held: Mapping[Layer, Held] = field(default_factory=dict)
 
     def agreements(self) -> dict[str, float]:
         return {
-            layer.name: max(0.0, (row.inputs - row.squared_length()) / (row.inputs - 1))
-            for layer, row in sorted(self.last.items(), key=lambda item: item[0].number)
-            if row.is_finite() and row.inputs > 1
+            layer.name: held.agreement
+            for layer, held in sorted(self.held.items(), key=lambda item: item[0].number)
+            if held.agreement is not None
         }
 
 
-def measure(reductions: list[Norms], others: Container[Layer]) -> Measurement:
-    """`others` are the layers of the other optimizers, which may be waiting for their turn."""
-    passes = _backward_passes(reductions)
-    # A GradScaler skips the step after an overflow, so what came up to it belongs to no step.
-    overflows = [
-        i for i, each in enumerate(passes[:-1]) if not all(map(Row.is_finite, each.values()))
-    ]
-    passes = passes[max(overflows, default=-1) + 1 :]
-    lengths: dict[Layer, list[float]] = {}
-    for each in passes:
-        for layer, length in _lengths_of(each).items():
-            if layer not in others or not each[layer].may_be_idle():
-                lengths.setdefault(layer, []).append(length)
-    stretch = statistics.fmean(map(statistics.fmean, lengths.values())) if lengths else 1.0
-    return Measurement(stretch, len(passes), dict(ChainMap(*reversed(passes))))
+SKIPPED = Measurement(stretch=0.0)
 
 
-def _backward_passes(reductions: list[Norms]) -> list[Pass]:
-    if unread := [each for each in reductions if each.rows is None]:
-        tables = [each.table[each.first : each.first + len(each.layers)] for each in unread]
-        rows = iter(torch.cat(tables).tolist())  # the one wait for a GPU
-        for backend in {each.backend for each in unread}:
-            backend.throw_if_unusable()  # a stream runs on after a failure, over undefined data
-        for each in unread:
-            each.rows = [Row(*next(rows)) for _ in each.layers]
-
-    passes: list[Pass] = []
-    seen: Counter[Layer] = Counter()
-    for each in reductions:
-        for layer, row in zip(each.layers, each.rows or [], strict=True):
-            if seen[layer] == len(passes):
-                passes.append({})
-            passes[seen[layer]][layer] = row
-            seen[layer] += 1
-    return passes
-
-
-def _lengths_of(rows: Pass) -> dict[Layer, float]:
-    """Of the layers that count."""
+def measure(held: Mapping[Layer, Held]) -> Measurement:
     mean_squares = {
-        layer: row.of_inputs / row.inputs / layer.elements
-        for layer, row in rows.items()
-        if row.is_finite() and row.of_inputs > 0
+        layer.name: each.mean_squares / each.reductions
+        for layer, each in held.items()
+        if each.mean_squares > 0
     }
     if not mean_squares:
-        return {}
+        return Measurement(1.0, held)
     typical = statistics.median_high(mean_squares.values())
-    return {
-        layer: math.sqrt(rows[layer].squared_length())
-        for layer, mean_square in mean_squares.items()
-        if mean_square >= typical * layer.noise**2
-    }
+
+    def noise_in(layer: Layer) -> float:
+        if layer.weight is None:
+            return typical * layer.noise**2
+        beside = mean_squares.get(layer.weight, typical)
+        return max(typical * layer.noise**2, beside * _SHARE_OF_WEIGHT**2)
+
+    lengths = [
+        each.lengths / each.reductions
+        for layer, each in held.items()
+        if mean_squares.get(layer.name, -1) >= noise_in(layer)
+    ]
+    return Measurement(statistics.fmean(lengths) if lengths else 1.0, held)

@@ -2,16 +2,22 @@
 
 import torch
 
-from torch_adasum._compat import c10d, checkpoint, ddp, fsdp, model, optim
+from torch_adasum._compat import c10d, checkpoint, ddp, fsdp, fsdp_deferral, model, optim
 
-__all__ = ["c10d", "checkpoint", "ddp", "fsdp", "model", "optim"]
+__all__ = ["c10d", "checkpoint", "ddp", "fsdp", "fsdp_deferral", "model", "optim"]
 
 foreach_copy_ = torch._foreach_copy_
 foreach_mul_ = torch._foreach_mul_
 foreach_div_ = torch._foreach_div_
+foreach_norm = torch._foreach_norm
 # Unlike torch.compiler.disable, it does not import the compiler.
 disable_compiler = torch._disable_dynamo
 
 
+def backward_task() -> int:
+    """The number of the backward pass that runs on this thread, or -1. A nested one has its own."""
+    return int(torch._C._current_graph_task_id())
+
+
 def in_backward() -> bool:
-    return bool(torch._C._current_graph_task_id() != -1)
+    return backward_task() != -1

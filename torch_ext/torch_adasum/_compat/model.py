@@ -19,6 +19,17 @@ def whole_numel(parameter: torch.Tensor) -> int:
     return int((_sharding_of(parameter) or parameter).shape.numel())
 
 
+def is_distributed(tensor: torch.Tensor) -> bool:
+    """Whether it is a DTensor, whose module is slow to import."""
+    return hasattr(tensor, "_local_tensor")
+
+
+def local_values(tensor: torch.Tensor) -> torch.Tensor:
+    """A DTensor's own shard, a sparse tensor's values, or the tensor itself."""
+    tensor = getattr(tensor, "_local_tensor", tensor)
+    return tensor._values() if tensor.is_sparse else tensor
+
+
 def ranks_holding(parameter: torch.Tensor) -> list[int]:
     """Empty for a plain tensor."""
     sharding = _sharding_of(parameter)

@@ -33,6 +33,13 @@ def restart_scaler(scaler: torch.amp.GradScaler) -> None:
         scaler._per_optimizer_states.clear()
 
 
+def runs_step_hooks(optimizer: Optimizer) -> bool:
+    """Optimizer.__init__ sees to that."""
+    return hasattr(optimizer, "_optimizer_step_pre_hooks") and hasattr(
+        type(optimizer).step, "hooked"
+    )
+
+
 def make_step_hooks_innermost(optimizer: Any, pre: Any, post: Any) -> None:
     optimizer._optimizer_step_pre_hooks.move_to_end(pre.id)
     optimizer._optimizer_step_post_hooks.move_to_end(post.id, last=False)

@@ -1,0 +1,157 @@
+"""Keeps the result of an earlier backward pass out of DDP's next reduction.
+
+DDP hands a hook all that `.grad` holds. Without no_sync(), that is the earlier result plus this
+rank's new gradient. A mean leaves the earlier result as it is, but Adasum would weigh it again. So
+it is copied before the next pass adds to it, taken out of the bucket, and put back afterwards.
+"""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+
+from torch_adasum import _compat
+from torch_adasum._reduction import contents
+from torch_adasum._reduction.channel import Tensors
+
+Future = torch.futures.Future[torch.Tensor]
+
+
+@dataclass
+class Earlier:
+    """What has been taken out of one bucket, by parameter."""
+
+    copies: dict[torch.Tensor, torch.Tensor] = field(default_factory=dict)
+    places: Tensors = field(default_factory=list)  # in the bucket, if that is dense
+
+    def put_back_after(self, reduced: Future) -> Future:
+        if not self.copies:
+            return reduced
+        return reduced.then(lambda done: self.put_back(done.value()))
+
+    def put_back(self, result: torch.Tensor) -> torch.Tensor:
+        if result.is_sparse:
+            return sum(self.copies.values(), result)
+        for place, copy in zip(self.places, self.copies.values(), strict=True):
+            place.add_(copy)
+            if copy.is_cuda:  # a future's callback has a stream of its own
+                copy.record_stream(torch.cuda.current_stream(copy.device))
+        return result
+
+
+class Accumulation:
+    """Follows the gradients of the parameters that a hook has reduced. They are known by id."""
+
+    def __init__(self, ddp: Any) -> None:
+        self._ddp = weakref.ref(ddp)
+        self._nodes: dict[int, object] = {}  # autograd's, which would else forget their hooks
+        self._untouched: dict[int, tuple[torch.Tensor, Any]] = {}  # with the bucket of its result
+        self._copies: dict[torch.Tensor, torch.Tensor] = {}
+        self._reduced: set[int] = set()
+        self._task = -1
+
+    def is_reduced(self, parameter: torch.Tensor) -> bool:
+        """False if it never was, or if a backward pass has added to its gradient since."""
+        return id(parameter) in self._reduced
+
+    def take_out(self, bucket: Any, parameters: Tensors) -> Earlier:
+        """For a hook to call before it reduces. With the Python reducer, `bucket` is a pair."""
+        if not _compat.in_backward():  # this rank has left through Join, and gives zeros
+            return Earlier()
+        self._forget_after_join()
+        keys = [*map(id, parameters)]
+        if unused := self._untouched.keys() & keys:
+            self._copy_results([self._untouched.pop(key) for key in unused])
+        buffer = bucket[0] if isinstance(bucket, tuple) else None
+        for key, each in zip(keys, parameters, strict=True):
+            # A pair has the gradient itself, which must not be kept alive.
+            self._untouched[key] = each, bucket if buffer is None else None
+            if key not in self._nodes and each.requires_grad:
+                self._watch(each)
+        self._reduced.update(keys)
+        if not self._copies:
+            return Earlier()
+
+        copies = {each: self._copies.pop(each) for each in parameters if each in self._copies}
+        if not copies:
+            return Earlier()
+        if (buffer := bucket.buffer() if buffer is None else buffer).is_sparse:
+            buffer.sub_(*copies.values())
+            return Earlier(copies)
+        places = {parameters[0]: buffer} if isinstance(bucket, tuple) else _places(bucket)
+        for each, copy in copies.items():
+            places[each].sub_(copy)
+        return Earlier(copies, [places[each] for each in copies])
+
+    def _watch(self, parameter: torch.Tensor) -> None:
+        node = torch.autograd.graph.get_gradient_edge(parameter).node
+        node.register_prehook(
+            partial(_call, weakref.WeakMethod(self._before_adding), id(parameter))
+        )
+        self._nodes[id(parameter)] = node
+
+    def _before_adding(self, key: int) -> None:
+        self._reduced.discard(key)
+        if self._copies or key in self._untouched:
+            self._forget_after_join()
+        if self._copies and self._task != _compat.backward_task():
+            self._task = _compat.backward_task()
+            self._copies = {each: self._copies[each] for each in _with_gradients([*self._copies])}
+        if key in self._untouched:  # the first of a new pass does this for all, to wait only once
+            self._task = _compat.backward_task()
+            results, self._untouched = [*self._untouched.values()], {}
+            self._copy_results(results)
+
+    def _forget_after_join(self) -> None:
+        """Ranks that left early lack the last results, so what the others hold must be reduced."""
+        if (ddp := self._ddp()) is not None and _compat.ddp.take_end_of_join(ddp):
+            self._untouched, self._copies = {}, {}
+
+    def _copy_results(self, results: list[tuple[torch.Tensor, Any]]) -> None:
+        if not (kept := _with_gradients([parameter for parameter, _ in results])):
+            return
+        # Clipping only scales a result. Anything else may differ by rank, and must be reduced.
+        places: dict[torch.Tensor, torch.Tensor] = {}
+        for bucket in {id(bucket): bucket for _, bucket in results if bucket}.values():
+            places |= _places(bucket)
+        gradients: dict[torch.Tensor, Any] = {each: each.grad for each in kept}
+        if dense := [each for each in kept if each in places]:
+            same = contents.are_multiples([*map(gradients.get, dense)], [*map(places.get, dense)])
+            for each, is_result in zip(dense, same, strict=True):
+                if not is_result:
+                    del gradients[each]
+        self._copies |= {each: gradient.detach().clone() for each, gradient in gradients.items()}
+
+
+def _call(method: Callable[[], Any], key: int, _: object) -> None:
+    if (alive := method()) is not None:
+        alive(key)
+
+
+def _with_gradients(parameters: Tensors) -> Tensors:
+    """Those whose gradient has not been discarded."""
+    gradients = {each: each.grad for each in parameters if each.grad is not None}
+    flags = contents.nonzero([*gradients.values()]).tolist() if gradients else []
+    return [each for each, flag in zip(gradients, flags, strict=True) if flag]
+
+
+def _places(bucket: Any) -> dict[torch.Tensor, torch.Tensor]:
+    """Where a dense bucket has each gradient, in its parameter's memory format."""
+    buffer, parameters = bucket.buffer(), bucket.parameters()
+    if buffer.is_sparse:
+        return {}
+    if parameters[0].is_complex() and not buffer.is_complex():
+        buffer = torch.view_as_complex(buffer.view(-1, 2))
+    pieces = buffer.split([each.numel() for each in parameters])
+    return {
+        each: piece.as_strided(each.shape, _strides_in_bucket(each))
+        for each, piece in zip(parameters, pieces, strict=True)
+    }
+
+
+def _strides_in_bucket(parameter: torch.Tensor) -> tuple[int, ...]:
+    dense = torch.empty_like(parameter, device="meta")
+    return (dense if dense.stride() == parameter.stride() else dense.contiguous()).stride()

@@ -1,0 +1,63 @@
+"""What a `.grad` holds. Only its values tell, since a loop may discard it in many ways."""
+
+from collections.abc import Sequence
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from torch_adasum import _compat
+
+_SAMPLE = 256
+
+
+def nonzero(gradients: Sequence[torch.Tensor]) -> torch.Tensor:
+    """1.0 for each that is not all zeros, else 0.0. It is on a GPU if any of them is."""
+    local = [_compat.model.local_values(each) for each in gradients]
+    on_gpu = [each for each in local if not each.is_cpu]
+    if not on_gpu:
+        return torch.tensor([*map(_is_nonzero, local)], dtype=torch.float64, device="cpu")
+    sums = iter(_compat.foreach_norm(on_gpu, 1))
+    found = [
+        torch.tensor(_is_nonzero(each), device="cpu") if each.is_cpu else next(sums)
+        for each in local
+    ]
+    device = on_gpu[0].device
+    return torch.stack([each.to(device, non_blocking=True) for each in found]).ne(0).double()
+
+
+def _is_nonzero(tensor: torch.Tensor) -> bool:
+    """The first element or a sample nearly always answers, which saves a pass over memory."""
+    if tensor.numel() == 0:
+        return False
+    if tensor.as_strided((), ()).item() or _sample(tensor).any():
+        return True
+    return any(map(bool, _reals(tensor).aminmax()))
+
+
+def are_multiples(these: Sequence[torch.Tensor], those: Sequence[torch.Tensor]) -> list[bool]:
+    """Whether each of these is its counterpart times a positive factor, as far as a sample says."""
+    device = these[0].device
+    samples = torch.stack(
+        [
+            pad_sequence([_sample(each).to(device, torch.float64) for each in side], True)
+            for side in (these, those)
+        ]
+    ).cpu()
+    peaks = samples.abs().amax(2)
+    ours, theirs = (samples / peaks[..., None]).nan_to_num()
+    slack = peaks.new_tensor([8 * torch.finfo(each.dtype).eps for each in these])
+    is_parallel = (ours - theirs).abs().amax(1) <= slack
+    # A single number is a multiple of any other, so its factor must be 1 or another tensor's.
+    is_sure, factors = ours.count_nonzero(1) > 1, (peaks[0] / peaks[1]).nan_to_num(1.0)
+    known = torch.cat([factors[is_parallel & is_sure], factors.new_ones(1)])
+    is_known = ((factors[:, None] / known - 1).abs() <= slack[:, None]).any(1)
+    return (is_parallel & (is_sure | is_known)).tolist()
+
+
+def _reals(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def _sample(tensor: torch.Tensor) -> torch.Tensor:
+    flat = _reals(tensor.detach()).flatten()
+    return flat[:: len(flat) // _SAMPLE | 1]  # an odd step reaches every column
