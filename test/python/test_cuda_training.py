@@ -11,7 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import reference
-from attached import Model, Simulation, adamw, batch, whole
+from attached import Model, Simulation, adamw, attached_ddp, batch, whole
 from gpus import hold_stream, needs_gpu, overwrite_free_memory, use_gpu
 from test_compression_and_insight import reduce
 from test_waiting import late, release
@@ -169,10 +169,10 @@ def attached_on(device, size, shards):
     optimizer = adamw(model.parameters())
     attach(model, optimizer)
 
-    def step(samples):
-        optimizer.zero_grad()
-        model(samples).backward()
+    def step(samples, share=1):
+        (share * model(samples)).backward()
         optimizer.step()
+        optimizer.zero_grad()
 
     return model, step
 
@@ -202,3 +202,37 @@ def test_an_attached_step_waits_for_the_gpu_once(rank, size, shards):
         warnings.simplefilter("always")
         step(samples)
     assert sum("synchronizing" in str(each.message) for each in waits) == 1
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 4, reason="needs two GPUs for each rank")
+@pytest.mark.ranks(2)
+def test_attach_with_a_model_on_two_gpus(rank, size):
+    use_gpu()
+    first, second = f"cuda:{2 * rank}", f"cuda:{2 * rank + 1}"
+    model = Model().to(second)
+    model.up.to(first)
+    model.down.register_forward_pre_hook(lambda _, inputs: inputs[0].to(second))
+    model.head.register_forward_hook(lambda _, __, output: output.to(first))
+    model, optimizer, attachment = attached_ddp(model)
+    for step in range(3):
+        optimizer.zero_grad()
+        for _ in range(2):
+            (model(batch(rank, step).to(first)) / 2).backward()
+        optimizer.step()
+    Simulation(size).train(range(3)).check([p.cpu() for p in model.parameters()], attachment)
+
+
+@needs_gpu
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("shards", [None, 2])
+def test_accumulating_and_discarding_under_attach(rank, size, shards):
+    use_gpu()
+    model, step = attached_on("cuda", size, shards)
+    for number in range(3):
+        model(batch(rank, 9).cuda()).backward()
+        model.zero_grad(set_to_none=False)
+        samples = batch(rank, number).cuda()
+        hold_stream(0.02)
+        (0.75 * model(samples)).backward()
+        step(samples, share=0.25)
+    Simulation(size).train(range(3)).check([whole(each).cpu() for each in model.parameters()])

@@ -37,7 +37,7 @@ def makers():
 def outcome(make, rank):
     try:
         plain = Run(make)
-        if not any([plain.step().any() for _ in range(12)]):
+        if not torch.stack([plain.step() for _ in range(12)]).any():
             return "does not move here"
     except Exception:
         return "does not step here"

@@ -18,6 +18,7 @@ from torch.nn.utils import clip_grad_norm_
 from torch.utils.data import DataLoader
 
 from attached import DECAY, RATE, Model, Simulation, adamw, batch
+from reference import assert_same_on_all_ranks
 from torch_adasum import DistributedOptimizer, attach
 
 RANK, FOLDER, CLIP = int(os.environ["RANK"]), sys.argv[1], 0.5
@@ -161,6 +162,25 @@ def with_lightning():
     simulate(simulation, [2, 3], accumulate=2).check(model.parameters(), attachment)
 
 
+class WithBackbone(ForLightning):
+    def __init__(self):
+        super().__init__()
+        self.backbone = self.model.up
+
+    def configure_optimizers(self):
+        return adamw([each for each in self.parameters() if each.requires_grad])
+
+
+def lightning_thaws_a_backbone():
+    trainer, model = lightning_trainer(), WithBackbone()
+    trainer.fit_loop.max_epochs = 2
+    trainer.callbacks = [lightning.pytorch.callbacks.BackboneFinetuning(1)]
+    attach(trainer)
+    trainer.fit(model, DataLoader(range(8)))
+    assert not model.backbone.weight.equal(Model().up.weight)
+    assert_same_on_all_ranks(*model.parameters())
+
+
 class WithOptimizer(lightning.LightningModule):
     def __init__(self):
         super().__init__()
@@ -178,16 +198,22 @@ def lightning_clips_for_the_optimizer(precision, scaler=None):
     model = WithOptimizer()
     trainer = lightning.Trainer(
         accelerator="cpu",
-        devices=2,
-        strategy="ddp",
+        strategy=lightning.pytorch.strategies.SingleDeviceStrategy(),
         plugins=MixedPrecision(precision, "cpu", scaler),
         max_steps=1,
         gradient_clip_val=CLIP,
         barebones=True,
     )
-    with pytest.warns(UserWarning, match=r"also in DistributedDataParallel.*attach"):
-        trainer.fit(model, DataLoader(range(2)))
+    trainer.fit(model, DataLoader(range(2)))
     assert model.weight.tolist() == pytest.approx([0.3, 0.4])
+
+
+def lightnings_ddp_is_refused_by_the_optimizer():
+    model = WithOptimizer()
+    trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", barebones=True)
+    with pytest.raises(ValueError, match=r"also in DistributedDataParallel.*attach"):
+        trainer.fit(model, DataLoader(range(2)))
+    assert model.weight.tolist() == [0, 0]
 
 
 with_accelerate(scaled=False)
@@ -195,6 +221,8 @@ assert dist.get_backend() == "gloo"
 with_accelerate(scaled=True)
 with_hugging_face()
 with_lightning()
+lightning_thaws_a_backbone()
 lightning_clips_for_the_optimizer("bf16-mixed")
 lightning_clips_for_the_optimizer("16-mixed", torch.amp.GradScaler("cpu", init_scale=4))
+lightnings_ddp_is_refused_by_the_optimizer()
 print("all trainers agree")

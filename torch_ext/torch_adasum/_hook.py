@@ -1,5 +1,6 @@
 """Adasum as a communication hook of DistributedDataParallel."""
 
+import weakref
 from typing import Any
 
 import torch
@@ -10,12 +11,15 @@ from torch_adasum._collectives import ADASUM
 from torch_adasum._group.registry import is_adasum
 from torch_adasum._hooked.ddp import caller_of_hook, check_same_ranks
 from torch_adasum._hooked.failures import guard_weights
-from torch_adasum._hooked.thawing import reduce_thawed_or_refuse
 from torch_adasum._native import C
 from torch_adasum._reduction import buckets
-from torch_adasum._reduction.channel import Channel
+from torch_adasum._reduction.accumulation import Accumulation, Earlier
+from torch_adasum._reduction.channel import Channel, Tensors
+from torch_adasum._reduction.thawing import follow_thawing, refuse_thawed
 
 _VERSION = 1
+
+_accumulations: weakref.WeakKeyDictionary[Any, Accumulation] = weakref.WeakKeyDictionary()  # by DDP
 
 
 class HookState:
@@ -103,17 +107,15 @@ def adasum_hook(
     if isinstance(bucket, tuple):
         return _reduce_gradient(state, *bucket)
     plain = C.plain_parameters(bucket)
-    parameter = (plain or bucket.parameters())[0]
-    ddp = caller_of_hook(parameter, state)
-    channel = _channel_of(state, ddp)
-    reduce_thawed_or_refuse(ddp)
+    parameters = plain or bucket.parameters()
+    ddp, channel, earlier = _prepare(state, bucket, parameters)
     if channel.compression is None and channel.insight is None and plain:
         future = channel.backend.reduce_bucket(bucket).get_future()
     else:
         future = buckets.reduce_bucket(bucket, channel.backend, channel.start)
-    if parameter.is_cuda:
+    if parameters[0].is_cuda:
         guard_weights(ddp, channel.backend, bucket.is_last())
-    return future
+    return earlier.put_back_after(future)
 
 
 @_compat.disable_compiler
@@ -121,10 +123,21 @@ def _reduce_gradient(
     state: HookState | dist.ProcessGroup | None, gradient: torch.Tensor, parameter: torch.Tensor
 ) -> torch.futures.Future[torch.Tensor]:
     """For optimize_ddp="python_reducer", which has no buckets."""
-    ddp = caller_of_hook(parameter, state)
-    channel = _channel_of(state, ddp)
-    reduce_thawed_or_refuse(ddp)
+    ddp, channel, earlier = _prepare(state, (gradient, parameter), [parameter])
     future = buckets.reduce_gradient(gradient, parameter, channel.start)
+    earlier.put_back(gradient)
     if parameter.is_cuda:
         guard_weights(ddp, channel.backend, ends_pass=None)
     return future
+
+
+def _prepare(
+    state: HookState | dist.ProcessGroup | None, bucket: Any, parameters: Tensors
+) -> tuple[Any, Channel, Earlier]:
+    ddp = caller_of_hook(parameters[0], state)
+    channel = _channel_of(state, ddp)
+    refuse_thawed(ddp)
+    if ddp not in _accumulations:
+        _accumulations[ddp] = Accumulation(ddp)
+        follow_thawing(ddp, ddp)
+    return ddp, channel, _accumulations[ddp].take_out(bucket, parameters)

@@ -97,7 +97,9 @@ class Attachment:
             )
         check_ownership(optimizers, parts, names)
         check_not_pipelined(set(model.modules()))
-        stretches = self._tuned_for < len(parts[0].column) or can_change
+        ranks = len(parts[0].column)
+        # With compression alone L is 1, but the step must still hear of a failed reduction.
+        stretches = self._tuned_for < ranks or can_change or (ranks > 1 and bool(self._compression))
         recipes = step.prepare(optimizers) if stretches else {}
 
         ledger = self._ledger() or Ledger(self._report)

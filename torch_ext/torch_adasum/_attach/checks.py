@@ -88,7 +88,7 @@ def inner_optimizers(given: object) -> list[Optimizer]:
 
 def _unwrapped(given: object, outer: list[object]) -> list[Optimizer]:
     _refuse_by_name(given)
-    held = []
+    held: list[object] = []
     for value in getattr(given, "__dict__", {}).values():
         many = value.values() if isinstance(value, dict) else value
         held += many if isinstance(value, dict | list | tuple) else [value]

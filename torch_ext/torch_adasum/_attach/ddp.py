@@ -15,11 +15,11 @@ from torch_adasum._attach.channel import MeshChannel
 from torch_adasum._attach.ledger import Norms
 from torch_adasum._attach.part import Part
 from torch_adasum._attach.stretch import Layer
-from torch_adasum._attach.thawing import follow_thawing
 from torch_adasum._native import C
 from torch_adasum._reduction import buckets
 from torch_adasum._reduction.accumulation import Accumulation, Earlier
 from torch_adasum._reduction.channel import Reduction, Tensors
+from torch_adasum._reduction.thawing import follow_thawing
 
 # About this many elements of whole parameters go in one call, which bounds its scratch.
 _CALL_ELEMENTS = 1 << 22
@@ -114,7 +114,9 @@ class _Hook:
     ) -> torch.futures.Future[torch.Tensor]:
         earlier = self._accumulation.take_out((gradient, parameter), [parameter])
         start = partial(self._start, added=earlier.copies)
-        return earlier.put_back_after(buckets.reduce_gradient(gradient, parameter, start))
+        future = buckets.reduce_gradient(gradient, parameter, start)
+        earlier.put_back(gradient)  # on this stream, since DDP waits for no future
+        return future
 
     def _reduce_in_place(
         self, bucket: dist.GradBucket, parameters: Tensors, earlier: Earlier

@@ -149,12 +149,12 @@ class Ledger:
         flags.append(contents.nonzero(gradients))
         device = tables[0].device if tables else flags[-1].device
         joined = torch.cat([each.to(device, non_blocking=True) for each in flags])
-        if self.is_split and self._backend is not None and len(joined):
-            reduce_now(self._backend, joined, dist.ReduceOp.MAX)
+        if self._backend is not None:
+            if self.is_split and len(joined):
+                reduce_now(self._backend, joined, dist.ReduceOp.MAX)
+            self._backend.confirm_calls()  # a stream runs on after a failure, over undefined data
         skips = [] if found_inf is None else [found_inf]
         *rest, answers = _to_host([*tables, *skips, joined])
-        if unread and self._backend is not None:
-            self._backend.confirm_calls()  # a stream runs on after a failure, over undefined data
 
         is_nonzero = iter(answers)
         for each, table in zip(unread, rest, strict=False):

@@ -51,10 +51,6 @@ def replace_reducer(ddp: Any) -> None:
         ddp._register_builtin_comm_hook(getattr(dist.BuiltinCommHookType, name.split(".")[-1]))
 
 
-def can_replace_reducer(ddp: Any) -> bool:
-    return not (ddp.static_graph or ddp._use_python_reducer)
-
-
 def take_end_of_join(ddp: Any) -> bool:
     """True once after each Join, whose end leaves this attribute and never reads it again."""
     return vars(ddp).pop("_authoritative_rank", None) is not None

@@ -5,6 +5,7 @@ rank's new gradient. A mean leaves the earlier result as it is, but Adasum would
 it is copied before the next pass adds to it, taken out of the bucket, and put back afterwards.
 """
 
+import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -52,6 +53,7 @@ class Accumulation:
         self._copies: dict[torch.Tensor, torch.Tensor] = {}
         self._reduced: set[int] = set()
         self._task = -1
+        self._lock = threading.Lock()  # autograd has a thread for each device
 
     def is_reduced(self, parameter: torch.Tensor) -> bool:
         """False if it never was, or if a backward pass has added to its gradient since."""
@@ -61,30 +63,33 @@ class Accumulation:
         """For a hook to call before it reduces. With the Python reducer, `bucket` is a pair."""
         if not _compat.in_backward():  # this rank has left through Join, and gives zeros
             return Earlier()
-        self._forget_after_join()
-        keys = [*map(id, parameters)]
-        if unused := self._untouched.keys() & keys:
-            self._copy_results([self._untouched.pop(key) for key in unused])
-        buffer = bucket[0] if isinstance(bucket, tuple) else None
-        for key, each in zip(keys, parameters, strict=True):
-            # A pair has the gradient itself, which must not be kept alive.
-            self._untouched[key] = each, bucket if buffer is None else None
-            if key not in self._nodes and each.requires_grad:
-                self._watch(each)
-        self._reduced.update(keys)
-        if not self._copies:
-            return Earlier()
-
-        copies = {each: self._copies.pop(each) for each in parameters if each in self._copies}
+        with self._lock:
+            copies = self._note_reduction(bucket, parameters)
         if not copies:
             return Earlier()
-        if (buffer := bucket.buffer() if buffer is None else buffer).is_sparse:
+        buffer = bucket[0] if isinstance(bucket, tuple) else bucket.buffer()
+        if buffer.is_sparse:
             buffer.sub_(*copies.values())
             return Earlier(copies)
         places = {parameters[0]: buffer} if isinstance(bucket, tuple) else _places(bucket)
         for each, copy in copies.items():
             places[each].sub_(copy)
         return Earlier(copies, [places[each] for each in copies])
+
+    def _note_reduction(self, bucket: Any, parameters: Tensors) -> dict[torch.Tensor, torch.Tensor]:
+        self._forget_after_join()
+        keys = [*map(id, parameters)]
+        if unused := self._untouched.keys() & keys:
+            self._copy_results([self._untouched.pop(key) for key in unused])
+        if isinstance(bucket, tuple):  # it has the gradient itself, which must not be kept alive
+            bucket = None
+        for key, each in zip(keys, parameters, strict=True):
+            self._untouched[key] = each, bucket
+            if key not in self._nodes and each.requires_grad:
+                self._watch(each)
+        self._reduced.update(keys)
+        earlier = [each for each in parameters if each in self._copies] if self._copies else []
+        return {each: self._copies.pop(each) for each in earlier}
 
     def _watch(self, parameter: torch.Tensor) -> None:
         node = torch.autograd.graph.get_gradient_edge(parameter).node
@@ -95,13 +100,16 @@ class Accumulation:
 
     def _before_adding(self, key: int) -> None:
         self._reduced.discard(key)
-        if self._copies or key in self._untouched:
-            self._forget_after_join()
-        if self._copies and self._task != _compat.backward_task():
-            self._task = _compat.backward_task()
+        with self._lock:
+            if self._copies or key in self._untouched:
+                self._review(key)
+
+    def _review(self, key: int) -> None:
+        self._forget_after_join()
+        task, self._task = self._task, _compat.backward_task()
+        if self._copies and task != self._task:  # after a pass under no_sync()
             self._copies = {each: self._copies[each] for each in _with_gradients([*self._copies])}
         if key in self._untouched:  # the first of a new pass does this for all, to wait only once
-            self._task = _compat.backward_task()
             results, self._untouched = [*self._untouched.values()], {}
             self._copy_results(results)
 
@@ -113,17 +121,17 @@ class Accumulation:
     def _copy_results(self, results: list[tuple[torch.Tensor, Any]]) -> None:
         if not (kept := _with_gradients([parameter for parameter, _ in results])):
             return
+        copies = {each: each.grad.detach().clone() for each in kept if each.grad is not None}
         # Clipping only scales a result. Anything else may differ by rank, and must be reduced.
         places: dict[torch.Tensor, torch.Tensor] = {}
         for bucket in {id(bucket): bucket for _, bucket in results if bucket}.values():
             places |= _places(bucket)
-        gradients: dict[torch.Tensor, Any] = {each: each.grad for each in kept}
         if dense := [each for each in kept if each in places]:
-            same = contents.are_multiples([*map(gradients.get, dense)], [*map(places.get, dense)])
+            same = contents.are_multiples([copies[p] for p in dense], [places[p] for p in dense])
             for each, is_result in zip(dense, same, strict=True):
                 if not is_result:
-                    del gradients[each]
-        self._copies |= {each: gradient.detach().clone() for each, gradient in gradients.items()}
+                    del copies[each]
+        self._copies |= copies
 
 
 def _call(method: Callable[[], Any], key: int, _: object) -> None:

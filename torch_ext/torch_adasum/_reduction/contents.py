@@ -13,15 +13,14 @@ _SAMPLE = 256
 def nonzero(gradients: Sequence[torch.Tensor]) -> torch.Tensor:
     """1.0 for each that is not all zeros, else 0.0. It is on a GPU if any of them is."""
     local = [_compat.model.local_values(each) for each in gradients]
-    on_gpu = [each for each in local if not each.is_cpu]
-    if not on_gpu:
+    device = next((each.device for each in local if not each.is_cpu), None)
+    if device is None:
         return torch.tensor([*map(_is_nonzero, local)], dtype=torch.float64, device="cpu")
-    sums = iter(_compat.foreach_norm(on_gpu, 1))
-    found = [
-        torch.tensor(_is_nonzero(each), device="cpu") if each.is_cpu else next(sums)
-        for each in local
-    ]
-    device = on_gpu[0].device
+    alike: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
+    for each in local:
+        alike.setdefault((each.device, each.dtype), []).append(each)
+    sums = {kind: iter(_compat.foreach_norm(some, 1)) for kind, some in alike.items()}
+    found = (next(sums[each.device, each.dtype]) for each in local)
     return torch.stack([each.to(device, non_blocking=True) for each in found]).ne(0).double()
 
 
@@ -51,7 +50,7 @@ def are_multiples(these: Sequence[torch.Tensor], those: Sequence[torch.Tensor]) 
     is_sure, factors = ours.count_nonzero(1) > 1, (peaks[0] / peaks[1]).nan_to_num(1.0)
     known = torch.cat([factors[is_parallel & is_sure], factors.new_ones(1)])
     is_known = ((factors[:, None] / known - 1).abs() <= slack[:, None]).any(1)
-    return (is_parallel & (is_sure | is_known)).tolist()
+    return [*map(bool, is_parallel & (is_sure | is_known))]
 
 
 def _reals(tensor: torch.Tensor) -> torch.Tensor:

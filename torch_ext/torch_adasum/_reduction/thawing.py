@@ -1,0 +1,49 @@
+"""DDP reduces only what needed a gradient when it was made. This has it take in the rest later."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import nn
+
+from torch_adasum import _compat
+from torch_adasum._compat import ddps
+
+_followed: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def follow_thawing(ddp: Any, module: nn.Module) -> None:
+    """`module` is DDP itself, or the one that `replicate` was applied to."""
+    if ddps.left_out(ddp) and ddp not in _followed and ddps.can_replace_reducer(ddp):
+        _followed.add(ddp)
+        module.register_forward_pre_hook(_BeforeForward(ddp), prepend=True)
+
+
+def refuse_thawed(ddp: Any) -> None:
+    """For a reduction's start, when it is too late to take them in."""
+    if thawed := _thawed(ddp):
+        names = {each: name for name, each in ddp.module.named_parameters()}
+        raise RuntimeError(
+            f"adasum: {names.get(thawed[0], 'a parameter')} was frozen when DDP was made and has "
+            "been thawed, so its replicas would drift apart. Thaw layers before you make DDP, or "
+            "make DDP anew."
+        )
+
+
+def _thawed(ddp: Any) -> list[torch.Tensor]:
+    return [each for each in ddps.left_out(ddp) if each.requires_grad]
+
+
+class _BeforeForward:
+    def __init__(self, ddp: Any) -> None:
+        self._ddp = weakref.ref(ddp)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the module gets a hook that returns its inputs, and needs nothing of ours."""
+        return getattr, ({}, "get")
+
+    @_compat.disable_compiler
+    def __call__(self, *_: Any) -> None:
+        # A new reducer communicates, so an evaluation on one rank must not bring it.
+        if torch.is_grad_enabled() and _thawed(ddp := self._ddp()):
+            _compat.ddp.replace_reducer(ddp)
