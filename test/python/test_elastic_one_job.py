@@ -27,7 +27,7 @@ from elastic import (
 )
 from test_reconfigure import needs_reconfigure
 from torch_adasum import Elastic, JobFinished
-from torch_adasum._elastic import probe
+from torch_adasum._elastic import probe, record
 from torch_adasum._elastic.lighthouse import Lighthouse
 
 pytestmark = [needs_reconfigure, pytest.mark.transports("shared")]
@@ -230,6 +230,33 @@ def pause_while_others_start(step, **place):
 @pytest.mark.parametrize("step", [0, 1])
 def test_processes_that_start_while_the_members_pause_wait_and_join(workers, tmp_path, step):
     check_one_job(workers, run(workers, 4, pause_while_others_start, tmp_path, step=step))
+
+
+def form_beside_another_note(other, **place):
+    process = Process(**place)
+    process.join()
+    write, written = Lighthouse.write, []
+
+    def write_the_other_first(lighthouse, note, **keywords):
+        if not written:
+            number = int(note[1]) - 1 if other == "a rival's" else 1
+            write(lighthouse, record.note_of_members(number, [lighthouse.address]))
+            write(lighthouse, record.note_of_withdrawal(number))
+        written.append(note[0])
+        write(lighthouse, note, **keywords)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Lighthouse, "write", write_the_other_first)
+        with process.elastic:
+            dist.group.WORLD.abort()
+    assert written == ["members"] + ["withdrawn", "members"] * (other == "a rival's")
+    process.train_through(1)
+
+
+@pytest.mark.parametrize("other", ["a rival's", "an old one"])
+def test_members_that_form_beside_others_try_again(workers, tmp_path, other):
+    """A lighthouse that has restarted gets the old note again, and may answer ranks one by one."""
+    run(workers, 1, form_beside_another_note, tmp_path, other=other)
 
 
 def be_slow(**place):

@@ -20,7 +20,13 @@ import torch.distributed as dist
 from torch_adasum._elastic import probe
 from torch_adasum._elastic.heartbeat import Heartbeat
 from torch_adasum._elastic.lighthouse import QUORUM_TIMEOUT, Lighthouse, Quorum, Report
-from torch_adasum._elastic.record import Record, Steps, note_of_leaving, note_of_members
+from torch_adasum._elastic.record import (
+    Record,
+    Steps,
+    note_of_leaving,
+    note_of_members,
+    note_of_withdrawal,
+)
 from torch_adasum._group import reconfigure
 from torch_adasum._native import C
 
@@ -241,7 +247,7 @@ class Member:
         self._catch_up(source, behind)
         self.step = self.agreed_step = best.step
         self.whole, self.awaited = True, False
-        self._put_on_record(max(quorum.time, newest + 1), record)
+        self._put_on_record(max(quorum.time, newest + 1), newest, record)
 
         if rank == source and not best.membership:
             _log.warning("adasum: starting a job at step %d, in a world of %d", self.step, size)
@@ -252,14 +258,16 @@ class Member:
                 *(self.step, size, lost, new),
             )
 
-    def _put_on_record(self, membership: int, before: Record) -> None:
+    def _put_on_record(self, membership: int, parent: int, before: Record) -> None:
         earlier, self._membership = self._membership, membership
         dist.barrier()  # so that each member on record has the state
         note = note_of_members(membership, list(self._members.values()))
         self._lighthouse.write(note)
         now = self._lighthouse.read().memberships
-        if membership not in now or now.keys() - before.memberships.keys() - {membership}:
-            # Others may have formed one while these were paused.
+        # Others may have formed one meanwhile. Of two such, at least one sees the other.
+        rivals = {each for each in now if each > parent and each not in before.memberships}
+        if membership not in now or rivals - {membership}:
+            self._lighthouse.write(note_of_withdrawal(membership))
             self._membership = earlier
             self.disband()
             raise Dropped("adasum: the lighthouse's status page does not show these members alone")

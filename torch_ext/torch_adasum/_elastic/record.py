@@ -11,7 +11,7 @@ from torch_adasum._elastic.probe import Answer, probe
 
 Note = tuple[str, ...]
 
-_MEMBERS, _FINISHED, _FAILED = "members", "finished", "failed"
+_MEMBERS, _WITHDRAWN, _FINISHED, _FAILED = "members", "withdrawn", "finished", "failed"
 _NEW_JOB = (
     "To start a new job, give its processes a new name in ADASUM_JOB, or restart the lighthouse."
 )
@@ -32,6 +32,10 @@ def note_of_members(membership: int, addresses: list[str]) -> Note:
     return _MEMBERS, str(membership), *addresses
 
 
+def note_of_withdrawal(membership: int) -> Note:
+    return _WITHDRAWN, str(membership)
+
+
 def note_of_leaving(membership: int, address: str, steps: Steps, failed: bool) -> Note:
     return _FAILED if failed else _FINISHED, str(membership), address, *map(str, steps)
 
@@ -48,7 +52,8 @@ class Record:
     @property
     def latest(self) -> int:
         """0 if there is no job yet."""
-        return max(self.memberships, default=0)
+        standing = (each for each in self.memberships if note_of_withdrawal(each) not in self.notes)
+        return max(standing, default=0)
 
     @property
     def end(self) -> Steps | None:
