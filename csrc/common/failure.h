@@ -34,6 +34,7 @@ struct Attendance {
 struct Failure {
   enum class Kind : uint8_t {
     PeerLost,           // `ranks` have died or disconnected
+    PeerRefused,        // `ranks` have refused a call that this one has handed to NCCL
     TimedOut,           // after `timeout`, waiting for `ranks` if those are known
     Disconnected,       // this rank has closed its own connections
     Disagreement,       // on the subject in `detail`, of which ranks have these `values`

@@ -46,6 +46,9 @@ std::string causeOf(const Failure& failure) {
     case Kind::PeerLost:
       return listRanks(failure.ranks) + (failure.ranks.size() == 1 ? " has" : " have") +
              " died or disconnected";
+    case Kind::PeerRefused:
+      return listRanks(failure.ranks) +
+             " refused a call that this rank made, so the ranks are out of step; read its error";
     case Kind::TimedOut:  // torch's own checks of a backend look for " timeout "
       return "timed out after " + std::to_string(failure.timeout.count()) + " ms" +
              (failure.ranks.empty() ? "" : " waiting for " + listRanks(failure.ranks)) +

@@ -34,8 +34,8 @@ def hold_stream(seconds=0.3):
     torch.cuda._sleep(int(seconds * 2e9))  # cycles
 
 
-def slow_side_streams():
-    return simulator.slow_side_streams() if simulator else contextlib.nullcontext()
+def slow_side_streams(milliseconds=20):
+    return simulator.slow_side_streams(milliseconds) if simulator else contextlib.nullcontext()
 
 
 def arriving_late(values):

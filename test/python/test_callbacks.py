@@ -68,39 +68,28 @@ def test_a_callback_may_wait_for_a_later_future_or_for_another_thread(rank, star
 
 
 @pytest.mark.ranks(2, timeout=10, limit=15)
-def test_abort_frees_more_waiting_callbacks_than_there_are_threads(rank):
-    group = dist.new_group()
+def test_any_number_of_callbacks_may_wait_for_a_later_future(rank):
     late(rank)
-    works = [grouped_all_reduce([torch.ones(1)], group=group, async_op=True) for _ in range(7)]
-    *earlier, last = (work.get_future() for work in works)
-    waiting = [each.then(lambda _: last.wait()) for each in earlier if rank == 0]
+    *earlier, last = (STARTS["grouped"](torch.ones(1)).get_future() for _ in range(9))
+    waiting = [each.then(lambda _: last.wait()[0].item()) for each in earlier]
     release()
-    works[-1].wait()
-    dist.barrier()
-    group.abort()
-    assert all(each.done() for each in [*waiting, last])
+    assert torch.futures.wait_all(waiting) == [2] * 8
 
 
 @pytest.mark.ranks(2, timeout=10, limit=15)
-def test_abort_frees_a_collectives_callback_that_waits_behind_those_of_messages(rank):
-    group, waiting = dist.new_group(), []
+def test_so_may_those_of_messages_with_one_of_a_collective(rank):
     late(rank)
-    work = grouped_all_reduce([torch.ones(1)], group=group, async_op=True)
+    work = grouped_all_reduce([torch.ones(1)], async_op=True)
     if rank == 0:
-        receives = [dist.irecv(torch.ones(1), 1, group, tag) for tag in range(5)]
+        receives = [dist.irecv(torch.zeros(1), 1, tag=tag) for tag in range(6)]
         *earlier, last = (each.get_future() for each in receives)
-        waiting = [each.then(lambda _: last.wait()) for each in [*earlier, work.get_future()]]
+        earlier.append(work.get_future())
+        waiting = [each.then(lambda _: last.wait()[0].item()) for each in earlier]
     release()
-    for tag in range(5):
-        if rank == 1:
-            dist.send(torch.ones(1), 0, group, tag)
-        else:
-            receives[tag].wait()
+    for tag in range(6):
+        dist.send(torch.ones(1), 0, tag=tag) if rank else receives[tag].wait()
         dist.barrier()
-    work.wait()
-    dist.barrier()
-    group.abort()
-    assert all(each.done() for each in waiting)
+    assert rank == 1 or torch.futures.wait_all(waiting) == [1] * 6
 
 
 @pytest.mark.ranks(2, timeout=10, limit=15)

@@ -66,3 +66,13 @@ def test_confirming_never_returns_for_a_call_that_was_cut_short(rank, way_out):
         backend.confirm_calls()
     backend.abort()
     release()
+
+
+@pytest.mark.ranks(2)
+def test_confirming_returns_once_a_group_has_ended_with_its_calls_done(rank):
+    warm_up(CALLS["all_reduce(ADASUM)"][0], rank)
+    backend = backend_of(None)
+    work = dist.all_reduce(torch.ones(2, device="cuda"), ADASUM, async_op=True)
+    dist.destroy_process_group()
+    backend.confirm_calls()
+    assert work.exception() is None

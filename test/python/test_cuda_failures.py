@@ -1,6 +1,7 @@
 """Ranks that die, stall or leave, and errors of NCCL and the device."""
 
 import contextlib
+import ctypes
 import gc
 import os
 import select
@@ -18,6 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from gpus import ON_GPU, needs_simulator, simulator, use_gpu
 from launch import script, torchrun
 from test_cuda_waiting import CALLS, warm_up, with_late_peer
+from test_interrupts import loss_after_a_step, pressing_ctrl_c_after_a_call
 from test_losses import call_until_a_loss, in_parts, report, trial
 from test_waiting import late, release, store
 from torch_adasum import ADASUM, Options, grouped_all_reduce
@@ -138,6 +140,36 @@ def test_a_call_that_waits_for_nccl_to_connect_can_be_left(workers, name, way_ou
     """The simulator ends a process that aborts NCCL while another of its threads is inside."""
     arguments = {"rank": None, "name": name, "way_out": way_out, "connected": connected}
     workers.run(2, wait_in_vain, arguments, victim=1, timeout=NEVER)
+
+
+def python_has_ctrl_c(pythons):
+    return ctypes.pythonapi.PyOS_getsig(signal.SIGINT) == pythons
+
+
+def interrupt_autograds_thread(rank, kind):
+    use_gpu()
+    loss, _kept = loss_after_a_step(kind, "cuda")
+    torch.cuda.synchronize()
+    late(rank, "never")
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    pythons = ctypes.pythonapi.PyOS_getsig(signal.SIGINT)
+
+    def until_the_wait_listens():
+        while python_has_ctrl_c(pythons):
+            time.sleep(0.01)
+
+    with pressing_ctrl_c_after_a_call(until_the_wait_listens):
+        loss.backward()
+    assert python_has_ctrl_c(pythons)
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"), [("ddp", {"blocking_wait": True}), ("fsdp", {"transport": "gloo"})]
+)
+def test_ctrl_c_ends_a_backward_pass_that_waits_on_autograds_thread(workers, kind, options):
+    arguments = {"rank": None, "kind": kind}
+    workers.run(2, interrupt_autograds_thread, arguments, victim=1, timeout=NEVER, **options)
 
 
 def miss_the_first_adasum_call(rank):

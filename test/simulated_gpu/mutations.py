@@ -72,6 +72,7 @@ MUTATIONS = [
     Mutation("staged_transport.cpp", "stream.synchronize();", LATE_INPUTS + "gloo", 1),
     Mutation("staging.cpp", "currentStream(device_).synchronize();", "after_earlier_kernels"),
     Mutation("staging.cpp", "stream->synchronize();", "strided_output_is_final"),
+    Mutation("stream_order.cpp", "operation->blockCurrentStream();", "chains_over_nccl"),
     Mutation("work.cpp", "operation_->blockCurrentStream();", WAITS + "grouped"),
     Mutation("work_future.cpp", "operation_->blockCurrentStream();", "orders_any_stream and batch"),
     Mutation(

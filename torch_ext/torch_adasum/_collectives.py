@@ -7,8 +7,11 @@ import torch
 import torch.distributed as dist
 
 from torch_adasum import _compat
-from torch_adasum._group.registry import backend_of
+from torch_adasum._compat import coalescing
+from torch_adasum._group.registry import backend_of, is_adasum
 from torch_adasum._native import C
+
+coalescing.keep_each_calls_op(is_adasum)
 
 ReduceOp = dist.ReduceOp | dist.ReduceOp.RedOpType
 

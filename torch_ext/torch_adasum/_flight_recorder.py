@@ -21,6 +21,7 @@ _STOCK_NAMES = {
     "reduce_scatter(ADASUM)": "reduce_scatter",
     "barrier": "all_reduce_barrier",
     "monitored_barrier": "all_reduce_barrier",
+    "the check after a refused call": "all_reduce_barrier",
 }
 
 

@@ -144,6 +144,15 @@ void Backend::waitForPendingWorks() {
   }
 }
 
+void Backend::confirmCalls() const {
+  // A forked child may save its parent's model, unless that is known to be in doubt.
+  if (!inForkedChild()) {
+    current().state->confirmGroupedCalls();
+  } else if (current_.state->broken()) {
+    throwIfUnusable();
+  }
+}
+
 int64_t Backend::scratchBytes() {
   waitForPendingWorks();
   const auto group = current().group;

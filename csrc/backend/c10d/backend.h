@@ -14,8 +14,8 @@ class Backend final : public c10d::Backend {
   ~Backend() override;
 
   WorkPtr groupedAllReduce(Tensors tensors, GroupedOptions options);
-  // For a grouped call that did not get that far.
-  void countRefusal();
+  // For a grouped call that did not get that far, with the tensors that are known.
+  void countRefusal(const Tensors& tensors);
 
 #include "backend/standard/calls.inc"
   WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override;
@@ -72,7 +72,8 @@ class Backend final : public c10d::Backend {
   int64_t scratchBytes();
   Lateness::Report lateness() const;
   void throwIfUnusable() const { group(); }
-  void confirmCalls() const { group()->state()->confirmGroupedCalls(); }
+  // See GroupState::confirmGroupedCalls().
+  void confirmCalls() const;
 
  private:
   struct Current {

@@ -22,10 +22,6 @@ void forEachTensor(const c10::IValue& value, const Visit& visit) {
   }
 }
 
-bool isLazy(const at::Tensor& tensor) {
-  return tensor.is_neg() || tensor.is_conj();
-}
-
 class Bypass final : public c10::OperatorKernel {
  public:
   Bypass(c10::DispatchKey key, c10::SafeKernelFunction usual)
@@ -42,29 +38,14 @@ class Bypass final : public c10::OperatorKernel {
 
  private:
   static bool bypasses(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> arguments) {
-    const auto argument = [&](const char* name) {
-      return arguments[schema.argumentIndexWithName(name).value_or(0)];
-    };
-    const auto group = argument("process_group").toCustomClass<c10d::ProcessGroup>();
+    const auto group = arguments[schema.argumentIndexWithName("process_group").value_or(0)]
+                           .toCustomClass<c10d::ProcessGroup>();
     std::optional<c10::DeviceType> device;
     for (const c10::IValue& each : arguments) {
       forEachTensor(each, [&](const at::Tensor& tensor) { device = tensor.device().type(); });
     }
-    if (!device || std::ranges::count(group->getDeviceTypes(), c10::Device(*device)) == 0 ||
-        group->getBackend(*device)->getBackendName() != "adasum") {
-      return false;
-    }
-    // NCCL would take such a view's bytes as they are. Every op's first argument is its output.
-    const bool onlyRead =
-        schema.name() == "c10d::send" ||
-        (schema.name() == "c10d::broadcast_" && argument("root_rank").toInt() == group->getRank());
-    forEachTensor(arguments[0], [&](const at::Tensor& output) {
-      TORCH_CHECK_TYPE(
-          device == at::kCPU || onlyRead || !isLazy(output),
-          "adasum: on a GPU, a result cannot go to a lazily negated or conjugated view; "
-          "pass tensor.resolve_conj().resolve_neg(), and copy that back");
-    });
-    return device == at::kCPU;
+    return device && std::ranges::count(group->getDeviceTypes(), c10::Device(*device)) > 0 &&
+           group->getBackend(*device)->getBackendName() == "adasum";
   }
 
   c10::DispatchKey key_;

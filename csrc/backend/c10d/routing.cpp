@@ -1,5 +1,5 @@
 // Which part of the backend serves each call.
-#include <c10/util/ScopeExit.h>
+#include <c10/core/DeviceGuard.h>
 
 #include "backend/c10d/backend.h"
 #include "backend/grouped/all_reduce.h"
@@ -56,6 +56,52 @@ void checkTag(int tag, c10::Device device) {
                     " are reserved");
 }
 
+c10::Device deviceOf(c10::ArrayRef<at::Tensor> tensors) {
+  return tensors.empty() ? c10::Device(at::kCPU) : tensors[0].device();
+}
+
+// Whatever `make` throws has either refused the call or broken the group.
+WorkPtr countingRefusal(Group& group, c10::Device device, const auto& make) {
+  try {
+    return make();
+  } catch (...) {
+    group.countRefusal(device);
+    throw;
+  }
+}
+
+// Where NCCL is in use. Events from outside a graph cannot be waited for in it.
+void followEarlierCalls(Group& group, const Call& call, c10::ArrayRef<at::Tensor> inputs,
+                        c10::ArrayRef<at::Tensor> outputs) {
+  const c10::DeviceGuard guard(call.device);
+  if (call.collective() && !group.devices().accelerator().capturing()) {
+    group.engine().streamOrder().follow(call, StreamOrder::memoryOf(inputs, outputs));
+  }
+}
+
+// NCCL would take a lazy view's bytes as they are, so it gets a copy, which it must only read.
+void refuseLazyOutputs(const Call& call, c10::ArrayRef<at::Tensor> outputs, int rank) {
+  const bool onlyRead =
+      call.type == OpType::SEND || (call.type == OpType::BROADCAST && call.root == rank);
+  TORCH_CHECK_TYPE(onlyRead || std::ranges::none_of(outputs, isLazy),
+                   "adasum: on a GPU, a result cannot go to a lazily negated or conjugated view; "
+                   "pass tensor.resolve_conj().resolve_neg(), and copy that back");
+}
+
+template <class Argument>
+Argument withoutLazyViews(Argument argument) {
+  if constexpr (std::is_same_v<Argument, at::Tensor>) {
+    if (isLazy(argument)) {
+      argument = argument.resolve_conj().resolve_neg();
+    }
+  } else if constexpr (std::is_same_v<Argument, Tensors> || std::is_same_v<Argument, TensorLists>) {
+    for (auto& item : argument) {
+      item = withoutLazyViews(std::move(item));
+    }
+  }
+  return argument;
+}
+
 }  // namespace
 
 template <class Make>
@@ -83,34 +129,26 @@ WorkPtr Backend::groupedAllReduce(Tensors tensors, GroupedOptions options) {
       batch->submitHeld();  // kernels cannot run between the messages of an NCCL group
       options.awaited = false;
     }
-    return submitAllReduce(group->engine(), group->devices(), std::move(tensors), options);
+    return countingRefusal(*group, deviceOf(tensors), [&] {
+      return submitAllReduce(group->engine(), group->devices(), std::move(tensors), options);
+    });
   });
 }
 
-void Backend::countRefusal() {
-  if (const auto group = current().group) {
-    group->engine().countSkipped();
+void Backend::countRefusal(const Tensors& tensors) {
+  if (const auto group = inForkedChild() ? nullptr : current().group) {
+    group->countRefusal(deviceOf(tensors));
   }
 }
 
 template <class Method, class... Arguments>
 WorkPtr Backend::route(Call call, c10::ArrayRef<at::Tensor> inputs,
                        c10::ArrayRef<at::Tensor> outputs, Method method, Arguments&... arguments) {
-  return batched([&](const std::shared_ptr<Group>& group, Batch* batch) {
-    auto countRefusal = c10::make_scope_exit([&] {
-      if (call.collective()) {
-        group->engine().countSkipped();
-      }
-    });
-    const c10::ArrayRef<at::Tensor> tensors = inputs.empty() ? outputs : inputs;
+  const c10::ArrayRef<at::Tensor> tensors = inputs.empty() ? outputs : inputs;
+  call.device = deviceOf(tensors);
+  const auto make = [&](const std::shared_ptr<Group>& group, Batch* batch) {
     TORCH_CHECK_VALUE(!tensors.empty(), "adasum: ", call.name, " got no tensors");
-    call.device = tensors[0].device();
-    // NCCL has neither sparse tensors nor that call.
-    const bool onHost = !hasNccl(*group, call.device) || tensors[0].is_sparse() ||
-                        call.type == OpType::ALLGATHER_COALESCED;
-    if (!onHost) {
-      countRefusal.release();  // ranks do not compare these calls
-    }
+    const bool usesNccl = hasNccl(*group, call.device);
     checkHaveMemory(inputs);
     checkHaveMemory(outputs);
     checkRanksOf(call, size_);
@@ -118,13 +156,16 @@ WorkPtr Backend::route(Call call, c10::ArrayRef<at::Tensor> inputs,
     if constexpr ((std::is_same_v<Arguments, int> || ...)) {
       checkTag(std::get<sizeof...(arguments) - 1>(std::tie(arguments...)), call.device);
     }
-    if (onHost) {
-      WorkPtr work = (group->hostCalls().*method)(arguments...);
-      countRefusal.release();
-      return work;
+    if (usesNccl) {
+      followEarlierCalls(*group, call, inputs, outputs);
     }
+    // NCCL has neither sparse tensors nor that call.
+    if (!usesNccl || tensors[0].is_sparse() || call.type == OpType::ALLGATHER_COALESCED) {
+      return (group->hostCalls().*method)(arguments...);
+    }
+    refuseLazyOutputs(call, outputs, rank_);
     // With copies of the arguments, since a batch may hold it.
-    auto makeOn = [method, ... copies = arguments](Base& nccl) mutable {
+    auto makeOn = [method, ... copies = withoutLazyViews(arguments)](Base& nccl) mutable {
       return (nccl.*method)(copies...);
     };
     StandardCall standard{call, inputs.vec(), outputs.vec(), std::move(makeOn)};
@@ -133,13 +174,18 @@ WorkPtr Backend::route(Call call, c10::ArrayRef<at::Tensor> inputs,
     }
     batch->hold(group, std::move(standard));
     return WorkPtr();  // as NCCL does for a call that joins a group
+  };
+  return batched([&](const std::shared_ptr<Group>& group, Batch* batch) {
+    return call.collective()
+               ? countingRefusal(*group, call.device, [&] { return make(group, batch); })
+               : make(group, batch);
   });
 }
 
 WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
   if (options.reduceOp.op_ == kAdasumOp) {
     if (tensors.size() != 1) {
-      countRefusal();
+      countRefusal(tensors);
     }
     TORCH_CHECK_VALUE(tensors.size() == 1, "adasum: all_reduce takes one tensor; for several, use ",
                       "torch_adasum.grouped_all_reduce");
@@ -169,12 +215,13 @@ WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
     if (batch != nullptr) {
       batch->submitHeld();  // it may have to copy after NCCL's launch
     }
-    auto countRefusal = c10::make_scope_exit([&] { group->engine().countSkipped(); });
-    checkHaveMemory(tensors);
-    group->devices().ncclFor(tensors[0].device(), group->state()->timeout());
-    WorkPtr work = coalesceOnNccl(group->engine(), group->devices(), tensors, options);
-    countRefusal.release();
-    return work;
+    const Call call{OpType::ALLREDUCE_COALESCED, "all_reduce", tensors[0].device()};
+    return countingRefusal(*group, call.device, [&] {
+      checkHaveMemory(tensors);
+      group->devices().ncclFor(call.device, group->state()->timeout());
+      followEarlierCalls(*group, call, tensors, {});
+      return coalesceOnNccl(group->engine(), group->devices(), call, tensors, options);
+    });
   });
 }
 

@@ -45,11 +45,11 @@ FlightRecorder::Tensors summaryOf(const Task& task) {
 }  // namespace
 
 Engine::Engine(std::shared_ptr<GroupState> state, std::shared_ptr<Transport> transport,
-               Schedule schedule, FindLost findLost, bool warnsOfStraggler)
+               Schedule schedule, WhyStuck whyStuck, bool warnsOfStraggler)
     : state_(std::move(state)),
       transport_(std::move(transport)),
       schedule_(std::move(schedule)),
-      findLost_(std::move(findLost)),
+      whyStuck_(std::move(whyStuck)),
       lateness_(state_->label(), transport_->rank(), warnsOfStraggler),
       cpu_([this](int64_t count, const std::function<void(Range)>& body) {
         usesThreads_ ? onTorchThreads(count, body) : body({0, count});
@@ -57,8 +57,17 @@ Engine::Engine(std::shared_ptr<GroupState> state, std::shared_ptr<Transport> tra
       context_(*transport_, cpu_) {}
 
 WorkPtr Engine::submit(Task task) {
-  const auto operation = std::make_shared<Operation>(
-      task.call, std::holds_alternative<StreamBody>(task.body), summaryOf(task));
+  const InterruptibleScope scope;
+  const auto* onStream = std::get_if<StreamBody>(&task.body);
+  if (orderInDoubt_ && onStream != nullptr && task.call.collective() && !task.signature) {
+    compareOrder(task.call);
+  }
+  const bool ordered = task.call.collective() && !task.call.device.is_cpu() &&
+                       (onStream == nullptr || onStream->tracked);
+  const auto memory =
+      ordered ? StreamOrder::memoryOf(task.inputs, task.outputs) : StreamOrder::Memory();
+  const auto operation =
+      std::make_shared<Operation>(task.call, onStream != nullptr, summaryOf(task));
   const auto work =
       c10::make_intrusive<Work>(state_, operation, task.inputs, std::move(task.outputs));
   work->setFutureValue(std::move(task.futureValue));
@@ -82,7 +91,24 @@ WorkPtr Engine::submit(Task task) {
     work->end(failure);
     std::rethrow_exception(exceptionFor(operation->id(), failure));
   }
+  if (!memory.empty()) {
+    streamOrder_.add(operation, memory);
+  }
   return work;
+}
+
+void Engine::compareOrder(const Call& next) {
+  const WorkPtr work = submit({.call = {next.type, "the check after a refused call"},
+                               .signature = Signature{},
+                               .body = HostBody{.awaited = true}});
+  Operation& check = *dynamic_cast<Work&>(*work).operation();
+  check.blockThread();
+  if (const Failure* failure = check.failure()) {
+    // Even a disagreement is final, since the peers' call may be waiting on a stream.
+    const Failure first = state_->fail(check, *failure);
+    std::rethrow_exception(exceptionFor(check.id(), first));
+  }
+  orderInDoubt_ = false;
 }
 
 void Engine::waitForEarlierCallbacks(const Operation& operation) {
@@ -159,8 +185,8 @@ Nccl::KeepWaiting Engine::whileNcclConnects(const Task& task) {
     }
     if (Clock::now() - probed > kConnectingProbePeriod) {
       probed = Clock::now();
-      if (const int peer = findLost_(call, sequence); peer >= 0) {
-        throw Error({Failure::Kind::PeerLost, {peer}});
+      if (std::optional<Failure> failure = whyStuck_(call, sequence)) {
+        throw Error(std::move(*failure));
       }
     }
   };

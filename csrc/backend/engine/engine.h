@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backend/engine/stream_order.h"
 #include "backend/engine/task.h"
 #include "backend/trace/lateness.h"
 #include "backend/trace/phases.h"
@@ -13,21 +14,26 @@ namespace adasum {
 class Engine {
  public:
   // See Departures.
-  using FindLost = std::function<int(const Call&, uint64_t sequence)>;
+  using WhyStuck = std::function<std::optional<Failure>(const Call&, uint64_t sequence)>;
 
   Engine(std::shared_ptr<GroupState> state, std::shared_ptr<Transport> transport, Schedule schedule,
-         FindLost findLost, bool warnsOfStraggler);
+         WhyStuck whyStuck, bool warnsOfStraggler);
 
   GroupState& state() const { return *state_; }
   int size() const { return transport_->size(); }
   const Schedule& schedule() const { return schedule_; }
   const Lateness& lateness() const { return lateness_; }
 
+  const StreamOrder& streamOrder() const { return streamOrder_; }
+
   WorkPtr submit(Task task);
 
-  // For a call that should have had a signature, but was refused or empty on this rank. If it was
-  // not on the others, the next call would otherwise be paired with it.
+  // For a collective that was refused or empty on this rank. If it was not on the others, the next
+  // call would otherwise be paired with it.
   void countSkipped() { ++skipped_; }
+  // NCCL's own collectives have no signature to carry that count. So after this, the next of them
+  // waits until the ranks have compared their places.
+  void doubtOrder() { orderInDoubt_ = true; }
   // Counts an empty call, and returns its Work.
   WorkPtr skip(const Call& call);
 
@@ -55,6 +61,7 @@ class Engine {
     Phases::Profiler profiler;
   };
 
+  void compareOrder(const Call& next);
   void waitForEarlierCallbacks(const Operation& operation);
   void start(Visit& visit, const c10::intrusive_ptr<Work>& work, Task& task, HostBody& body);
   void start(Visit& visit, const c10::intrusive_ptr<Work>& work, Task& task, StreamBody& body);
@@ -67,12 +74,14 @@ class Engine {
   std::shared_ptr<GroupState> state_;
   std::shared_ptr<Transport> transport_;
   Schedule schedule_;
-  FindLost findLost_;
+  WhyStuck whyStuck_;
+  StreamOrder streamOrder_;
   Lateness lateness_;
   bool usesThreads_ = true;  // in the running call
   CpuDevice cpu_;
   Context context_;
   std::atomic<int64_t> skipped_ = 0;
+  std::atomic<bool> orderInDoubt_ = false;
   SerialQueue progress_{"adasum-progress"};  // last, so that it is joined first
 };
 

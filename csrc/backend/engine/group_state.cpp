@@ -117,6 +117,7 @@ void GroupState::throwIfUnusable() const {
 }
 
 void GroupState::confirmGroupedCalls() {
+  const InterruptibleScope scope;
   for (const OperationPtr& operation : tracked(/*collectivesOnly=*/true)) {
     if (!operation->call().grouped) {
       continue;
@@ -132,7 +133,13 @@ void GroupState::confirmGroupedCalls() {
     }
   }
   // An abort ends kernels too, but the group is marked before it.
-  throwIfUnusable();
+  if (broken() || closed_) {
+    const Failure::Kind kind = firstFailure().kind;
+    if (cutOffGroupedCall_ ||
+        (kind != Failure::Kind::Destroyed && kind != Failure::Kind::DestroyedUnfinished)) {
+      throwIfUnusable();
+    }
+  }
 }
 
 Failure GroupState::fail(const Operation& operation, Failure cause) {
@@ -164,6 +171,9 @@ Failure GroupState::breakWith(Failure failure, const Operation* operation) {
 
   // Operations on the host fail by themselves, once nothing touches their tensors any more.
   for (const OperationPtr& each : tracked()) {
+    if (each->call().grouped && each->state() != Operation::State::Succeeded) {
+      cutOffGroupedCall_ = true;
+    }
     if (each->usesStream()) {
       each->fail(failure);
     }

@@ -1,11 +1,15 @@
 #include "backend/engine/interpreter.h"
 
+#include <atomic>
+
 #include "common/failure.h"
 
 namespace adasum {
 namespace {
 
 Interpreter python;
+std::atomic<Clock::time_point> interruptedAt = Clock::time_point::min();
+thread_local int openScopes = 0;
 
 }  // namespace
 
@@ -14,7 +18,12 @@ void setInterpreter(Interpreter interpreter) {
 }
 
 void interruptWait() {
-  python.raiseIfInterrupted();
+  try {
+    python.raiseIfInterrupted();
+  } catch (...) {
+    interruptedAt = Clock::now();
+    throw;
+  }
 }
 
 void interruptCall() {
@@ -25,12 +34,30 @@ void interruptCall() {
   }
 }
 
+Clock::time_point lastInterrupt() {
+  return interruptedAt;
+}
+
+InterruptibleScope::InterruptibleScope() {
+  ++openScopes;
+}
+
+InterruptibleScope::~InterruptibleScope() {
+  if (--openScopes == 0) {
+    python.endWait();
+  }
+}
+
+bool InterruptibleScope::isOpen() {
+  return openScopes > 0;
+}
+
 void withoutGil(const std::function<void()>& wait) {
   python.runWithoutGil(wait);
 }
 
-bool isUnwinding() {
-  return python.isUnwinding();
+Unwinding unwinding() {
+  return python.unwinding();
 }
 
 }  // namespace adasum

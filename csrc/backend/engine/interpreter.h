@@ -1,15 +1,20 @@
 // What waits need of Python, which the engine does not link to.
 #pragma once
 
-#include <chrono>
 #include <functional>
+
+#include "common/clock.h"
 
 namespace adasum {
 
+// What the program is handling, or is ending because of.
+enum class Unwinding : uint8_t { No, Error, CtrlC };
+
 struct Interpreter {
   void (*raiseIfInterrupted)() = [] {};
+  void (*endWait)() = [] {};
   void (*runWithoutGil)(const std::function<void()>&) = [](const auto& body) { body(); };
-  bool (*isUnwinding)() = [] { return false; };
+  Unwinding (*unwinding)() = [] { return Unwinding::No; };
 };
 
 // Once, before any group is made.
@@ -23,11 +28,24 @@ inline constexpr std::chrono::milliseconds kInterruptPeriod{100};
 void interruptWait();
 // For a wait inside a call, which cannot go on afterwards: throws that as a Failure.
 void interruptCall();
+// When one of these last threw, in any group.
+Clock::time_point lastInterrupt();
+
+// Around the waits that the backward pass makes. Autograd's threads hear Ctrl-C only inside one.
+class InterruptibleScope {
+ public:
+  InterruptibleScope();
+  ~InterruptibleScope();
+  InterruptibleScope(const InterruptibleScope&) = delete;
+  InterruptibleScope& operator=(const InterruptibleScope&) = delete;
+
+  // On this thread.
+  static bool isOpen();
+};
 
 // For waits that torch may reach with the GIL held, as from get_future() and is_completed().
 void withoutGil(const std::function<void()>& wait);
 
-// Whether the program is handling an exception, or is ending because of one.
-bool isUnwinding();
+Unwinding unwinding();
 
 }  // namespace adasum

@@ -175,7 +175,15 @@ void Operation::blockCurrentStream() {
     if (auto event = call_.collective() ? placed->withoutWork() : nullptr) {
       placeFence(std::move(event));
     }
+    const c10::Stream stream = currentStream(call_.device);
+    const std::scoped_lock lock(mutex_);
+    blocked_ = stream;
   }
+}
+
+bool Operation::blocks(c10::Stream stream) const {
+  const std::scoped_lock lock(mutex_);
+  return blocked_ == stream;
 }
 
 }  // namespace adasum

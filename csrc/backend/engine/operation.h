@@ -71,6 +71,8 @@ class Operation {
   // A fence is not reached before it is placed.
   void placeFence(std::shared_ptr<const Fence> fence);
   void blockCurrentStream();
+  // Whether that was last called on `stream`.
+  bool blocks(c10::Stream stream) const;
   // Whether its kernels may still be running, even if it has failed. Asks the device.
   bool holdsUpStream() const;
 
@@ -90,6 +92,7 @@ class Operation {
   std::atomic<State> state_ = State::New;  // written under the lock
   std::unique_ptr<const Failure> failure_;
   std::shared_ptr<const Fence> fence_;
+  std::optional<c10::Stream> blocked_;
   std::function<void()> whenEnded_;
 };
 

@@ -106,6 +106,7 @@ Tensors Work::result() {
 }
 
 bool Work::blockThreadUntil(Clock::time_point deadline) {
+  const InterruptibleScope scope;
   group_->noteWait();
   help(deadline);
   if (!hasEnded(operation_->state())) {

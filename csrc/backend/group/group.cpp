@@ -4,6 +4,18 @@
 
 namespace adasum {
 
+namespace {
+
+// Enough for calls whose peers are there.
+constexpr std::chrono::milliseconds kGraceAfterCtrlC{1000};
+
+// A receive that nobody has waited for is only an offer, and may never be taken up.
+bool isDrained(const Call& call) {
+  return call.collective() || call.type == c10d::OpType::SEND;
+}
+
+}  // namespace
+
 Group::Group(Membership membership)
     : library_(std::move(membership.library)),
       transport_(std::move(membership.transport)),
@@ -15,7 +27,7 @@ Group::Group(Membership membership)
                                           onFailure(membership.namesMissing))),
       engine_(std::make_shared<Engine>(
           state_, transport_, Schedule(membership.algorithm, rank(), membership.nodeOfRank),
-          std::bind_front(&Departures::findLost, &departures_), membership.watchdog)),
+          std::bind_front(&Departures::whyStuck, &departures_), membership.watchdog)),
       devices_(membership.accelerator, std::move(membership.makeNccl), transport_),
       messages_(*engine_, transport_, library_),
       hostCalls_(c10::make_intrusive<HostCalls>(*engine_, messages_, *transport_)) {
@@ -41,6 +53,14 @@ void Group::setTimeout(std::chrono::milliseconds timeout) {
   }
 }
 
+void Group::countRefusal(c10::Device device, bool numbered) {
+  engine_->countSkipped();
+  if (device.is_cuda() && devices_.usesNccl() && !state_->broken() && !state_->closed()) {
+    engine_->doubtOrder();
+    departures_.announceRefusal(state_->sequence() + (numbered ? 0 : 1));
+  }
+}
+
 void Group::disconnect() {
   transport_->disconnect();
   messages_.cancel();
@@ -51,10 +71,7 @@ void Group::disconnect() {
 
 void Group::drain(Clock::time_point deadline) {
   for (const OperationPtr& operation : state_->tracked()) {
-    // A receive that nobody has waited for is only an offer, and may never be taken up.
-    const Call& call = operation->call();
-    if ((call.collective() || call.type == c10d::OpType::SEND) &&
-        !operation->blockThread(deadline)) {
+    if (isDrained(operation->call()) && !operation->blockThread(deadline)) {
       return;
     }
   }
@@ -71,8 +88,22 @@ void Group::waitUntilQuiet(Clock::time_point deadline) {
   }
 }
 
+// Whether the user has pressed Ctrl-C on a call that drain() would still wait for.
+bool Group::hasInterruptedCalls() const {
+  for (const OperationPtr& operation : state_->tracked()) {
+    if (isDrained(operation->call()) && !operation->poll()) {
+      return operation->started() < lastInterrupt() || unwinding() == Unwinding::CtrlC;
+    }
+  }
+  return false;
+}
+
 void Group::close(std::chrono::milliseconds grace, Failure::Kind reason) {
   try {
+    if (grace > kGraceAfterCtrlC && hasInterruptedCalls()) {
+      drain(Clock::now() + kGraceAfterCtrlC);
+      grace = hasInterruptedCalls() ? std::chrono::milliseconds() : grace;
+    }
     waitUntilQuiet(Clock::now() + grace);
   } catch (...) {
     tearDown({}, reason);
@@ -113,7 +144,7 @@ void Group::tearDown(std::chrono::milliseconds grace, Failure::Kind reason) {
   // After an exception, or when members change, not all ranks are about to end too. NCCL must not
   // wait for them.
   const bool healthy = devices_.nccl() && !state_->broken() && reason != Failure::Kind::Replaced;
-  const bool inGoodOrder = healthy && !isUnwinding();
+  const bool inGoodOrder = healthy && unwinding() == Unwinding::No;
   if (healthy) {
     rollCall_.sayFarewell({state_->sequence(), inGoodOrder});
   }

@@ -23,6 +23,9 @@ class Group {
   const Membership::Split& split() const { return split_; }
 
   void setTimeout(std::chrono::milliseconds timeout);
+  // For a collective that this rank has refused, and its peers may have made. `numbered` if it was
+  // part of a batch, which has a number all the same.
+  void countRefusal(c10::Device device, bool numbered = false);
   // Waits for collectives and sends.
   void drain(Clock::time_point deadline);
   // Gives unfinished calls and callbacks `grace` to finish, aborts what is left, and ends the
@@ -33,6 +36,7 @@ class Group {
  private:
   GroupState::OnFailure onFailure(bool namesMissing);
   void disconnect();
+  bool hasInterruptedCalls() const;
   void waitUntilQuiet(Clock::time_point deadline);
   void tearDown(std::chrono::milliseconds grace, Failure::Kind reason);
 

@@ -3,7 +3,6 @@
 #include <ATen/ATen.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/StreamGuard.h>
-#include <c10/util/ScopeExit.h>
 
 namespace adasum {
 namespace {
@@ -90,8 +89,6 @@ WorkPtr submitAllReduce(Engine& engine, Devices& devices, Tensors tensors,
   if (tensors.empty()) {
     return engine.skip(call);
   }
-  // Whatever throws from here on has either refused the call or broken the group.
-  auto countRefusal = c10::make_scope_exit([&] { engine.countSkipped(); });
   TORCH_CHECK(!options.onMesh.mesh || options.onMesh.mesh->ranks() == engine.size(),
               "adasum: the group's members changed during this step");
   const auto request = std::make_shared<const Request>(std::move(tensors), options);
@@ -100,9 +97,7 @@ WorkPtr submitAllReduce(Engine& engine, Devices& devices, Tensors tensors,
 
   const auto submit = [&](auto body) {
     task.body = std::move(body);
-    WorkPtr work = engine.submit(std::move(task));
-    countRefusal.release();
-    return work;
+    return engine.submit(std::move(task));
   };
   if (call.device.is_cpu()) {
     return submit(onCpu(engine.schedule(), request, options.awaited));
@@ -116,6 +111,7 @@ WorkPtr submitAllReduce(Engine& engine, Devices& devices, Tensors tensors,
   if (!nccl) {
     return submit(throughHost(engine.schedule(), request, side));
   }
+  engine.streamOrder().follow(call, StreamOrder::memoryOf(request->tensors()));
   // FSDP2 holds its buffers until its stream has waited. Recording them as well would put off
   // their reuse until the GPU has caught up with the host, so they would pile up.
   const bool keptByCaller = options.onMesh.mesh && options.awaited;

@@ -7,6 +7,7 @@
 namespace adasum {
 
 // An Adasum or grouped allreduce: on the CPU, on a stream over NCCL, or staged through the host.
+// If it throws, it has either refused the call or broken the group.
 WorkPtr submitAllReduce(Engine& engine, Devices& devices, Tensors tensors,
                         const GroupedOptions& options);
 

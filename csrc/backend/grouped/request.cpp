@@ -64,7 +64,7 @@ void checkTensor(const at::Tensor& tensor, size_t index, const Reduction& reduct
 }
 
 bool isFlat(const at::Tensor& tensor) {
-  return tensor.is_contiguous() && !tensor.is_neg() && !tensor.is_conj();
+  return tensor.is_contiguous() && !isLazy(tensor);
 }
 
 // The words of a signature: these, then on a mesh each tensor's parameter, and then each tensor's

@@ -5,12 +5,11 @@
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include <csignal>
-
 #include "backend/c10d/backend.h"
 #include "backend/c10d/batch_work.h"
 #include "backend/c10d/lazy_views.h"
 #include "backend/python/buckets.h"
+#include "backend/python/interrupts.h"
 #include "backend/python/kernel_probe.h"
 #include "backend/python/recorded_calls.h"
 #include "backend/tensors/checksum.h"
@@ -24,46 +23,6 @@ namespace {
 namespace py = pybind11;
 using namespace pybind11::literals;
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
-
-std::atomic<unsigned long> mainThread = 0;
-
-// Only Ctrl-C with its usual meaning ends a wait. Other handlers, which may make calls of their
-// own, run after it, as they do on the stock backends.
-void raiseKeyboardInterrupt() {
-  if (PyThread_get_thread_ident() != mainThread) {
-    return;
-  }
-  const py::gil_scoped_acquire gil;
-  if (PyOS_InterruptOccurred() == 0) {
-    return;
-  }
-  const auto signal = py::module_::import("signal");
-  if (!signal.attr("getsignal")(SIGINT).is(signal.attr("default_int_handler"))) {
-    PyErr_SetInterrupt();  // asking has cleared it
-    return;
-  }
-  PyErr_SetNone(PyExc_KeyboardInterrupt);
-  throw py::error_already_set();
-}
-
-void runWithoutGil(const std::function<void()>& body) {
-  std::optional<py::gil_scoped_release> released;
-  if (PyGILState_Check() != 0) {
-    released.emplace();
-  }
-  body();
-}
-
-bool pythonIsUnwinding() {
-  const py::gil_scoped_acquire gil;
-  const auto sys = py::module_::import("sys");
-  if (const py::object error = py::tuple(sys.attr("exc_info")())[1]; !error.is_none()) {
-    return !py::isinstance(error, PyExc_SystemExit) || py::bool_(error.attr("code"));
-  }
-  // An uncaught one. In a notebook it is long past, unless the interpreter is now ending.
-  return py::hasattr(sys, "last_value") &&
-         !py::module_::import("threading").attr("main_thread")().attr("is_alive")().cast<bool>();
-}
 
 // Torch's own binding of exception() cannot return one to Python.
 py::object exceptionOf(const c10d::Work& work) {
@@ -114,7 +73,8 @@ WorkPtr groupedAllReduce(Backend& backend, py::handle items, py::handle op, py::
     options.prescale = argument<double>(prescale, "prescale_factor must be a number");
     options.postscale = argument<double>(postscale, "postscale_factor must be a number");
   } catch (...) {
-    backend.countRefusal();
+    const py::gil_scoped_release released;
+    backend.countRefusal(tensors);
     throw;
   }
   const py::gil_scoped_release released;
@@ -232,9 +192,7 @@ void bindBackend(py::module_& module) {
 
 PYBIND11_MODULE(_C, module) {
   py::module_::import("torch.distributed");
-  mainThread =
-      py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>();
-  setInterpreter({raiseKeyboardInterrupt, runWithoutGil, pythonIsUnwinding});
+  setInterpreter(pythonInterpreter());
   takeLazyViews();
   py::register_local_exception_translator([](std::exception_ptr error) {
     try {
@@ -249,6 +207,7 @@ PYBIND11_MODULE(_C, module) {
   bindTransports(module);
   bindBackend(module);
   module.def("plain_parameters", &plainParameters, "bucket"_a);
+  module.def("wait_ahead_of_ddp", &waitAheadOfDdp, "work"_a, WithoutGil());
   module.def("checksums", &checksums, "tensors"_a, "copies"_a, WithoutGil());
   module.def("recorded_calls", &recordedCalls);
   module.def("forget_recorded_calls", [] { FlightRecorder::ofProcess().clear(); });

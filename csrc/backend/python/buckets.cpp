@@ -1,5 +1,6 @@
 #include "backend/python/buckets.h"
 
+#include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 #include <torch/csrc/utils/pybind.h>
 
@@ -30,10 +31,28 @@ WorkPtr reduceBucket(Backend& backend, const c10d::GradBucket& bucket, std::shar
     options.onMesh = {std::move(mesh), std::move(parameters)};
   }
   WorkPtr work = backend.groupedAllReduce(bucket.getGradients(), std::move(options));
-  if (bucket.isLast() && bucket.getBuffer().is_cuda()) {
-    work->wait();  // only wait() heeds blocking_wait; the future is complete at once
+  if (bucket.isLast()) {
+    waitAheadOfDdp(work);
   }
   return work;
+}
+
+void waitAheadOfDdp(const WorkPtr& work) {
+  const OperationPtr operation = dynamic_cast<Work&>(*work).operation();
+  if (!operation->call().device.is_cpu()) {
+    work->wait();
+    return;
+  }
+  const auto wait = [operation] {
+    const InterruptibleScope scope;
+    withoutGil([&] { operation->blockThread(); });
+  };
+  // The rest of the backward pass may go on meanwhile. DDP queues its own wait after this one.
+  if (torch::autograd::get_current_node()) {
+    torch::autograd::Engine::get_default_engine().queue_callback(wait);
+  } else {
+    wait();
+  }
 }
 
 }  // namespace adasum

@@ -16,4 +16,8 @@ WorkPtr reduceBucket(Backend& backend, const c10d::GradBucket& bucket, std::shar
                      std::vector<int64_t> parameters, const std::optional<at::Tensor>& table,
                      int64_t firstRow);
 
+// For the last bucket's Work, without the GIL. DDP waits for the future, which neither Ctrl-C can
+// end nor blocking_wait make block. On the CPU, a failure is left to the future.
+void waitAheadOfDdp(const WorkPtr& work);
+
 }  // namespace adasum

@@ -19,15 +19,11 @@ uint64_t mixed(uint64_t hash, std::array<int64_t, 3> words) {
 
 at::Tensor HostCall::stage(const at::Tensor& tensor, Staging::Use use, bool copied) {
   TORCH_CHECK_TYPE(isDense(tensor), "adasum: ", name(), " takes only dense tensors");
-  const auto [type, factor] = stagedAs_.value_or(std::pair(tensor.scalar_type(), 1.0));
-  const bool scaled = factor != 1 && (use & Staging::kRead) != 0;
-  at::Tensor staged = staging_.of(
+  const at::ScalarType type = stagedAs_.value_or(tensor.scalar_type());
+  const bool scaled = staging_.scalesInputs() && (use & Staging::kRead) != 0;
+  return staging_.of(
       tensor, use,
       copied || scaled || type != tensor.scalar_type() ? std::optional(type) : std::nullopt);
-  if (scaled) {
-    staged.mul_(factor);
-  }
-  return staged;
 }
 
 Bytes HostCall::write(const at::Tensor& tensor, Staging::Use use) {
@@ -123,6 +119,7 @@ WorkPtr HostCall::submit(Engine& engine, Ptr call, std::chrono::milliseconds tim
   };
   auto run = [call = std::move(call),
               &schedule = engine.schedule()](const HostBody::Arguments& arguments) {
+    call->staging_.readIn();
     Rounds rounds(arguments.context, schedule, arguments.signature, arguments.agreed);
     call->run_(rounds, *call);
     rounds.agree();  // if it had nothing to move

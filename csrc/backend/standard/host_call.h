@@ -20,8 +20,8 @@ class HostCall {
   const char* name() const { return call_.name; }
   Staging& staging() { return staging_; }
 
-  // From now on tensors are staged in this dtype, and inputs are multiplied.
-  void stageAs(at::ScalarType type, double factor = 1) { stagedAs_ = {type, factor}; }
+  // From now on tensors are staged in this dtype.
+  void stageAs(at::ScalarType type) { stagedAs_ = type; }
   Bytes write(const at::Tensor& tensor, Staging::Use use = Staging::kWrite);
   // An input that overlaps an output is copied first, unless it lies `inPlaceAt`.
   Bytes read(const at::Tensor& tensor, const std::byte* inPlaceAt = nullptr);
@@ -67,7 +67,7 @@ class HostCall {
 
   Call call_;
   Staging staging_;
-  std::optional<std::pair<at::ScalarType, double>> stagedAs_;
+  std::optional<at::ScalarType> stagedAs_;
   c10::SmallVector<Bytes, 4> written_;
   c10::SmallVector<Claim, 8> claims_;
   int tensor_ = -1;

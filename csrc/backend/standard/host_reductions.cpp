@@ -11,11 +11,11 @@ namespace {
 using c10d::OpType;
 
 // As on NCCL, each rank has a factor of its own.
-double factorOf(const c10d::ReduceOp& op) {
+at::Tensor factorOf(const c10d::ReduceOp& op) {
   const auto* given = static_cast<const c10d::NCCLPreMulSumSupplement*>(op.supplement_.get());
   TORCH_CHECK_VALUE(given != nullptr, "adasum: PREMUL_SUM came without its factor");
-  return given->tensor_factor.defined() ? given->tensor_factor.item<double>()
-                                        : given->double_factor;
+  return given->tensor_factor.defined() ? given->tensor_factor
+                                        : at::scalar_tensor(given->double_factor, at::kDouble);
 }
 
 // Towards zero, as on NCCL.
@@ -56,10 +56,13 @@ Arithmetic beginTensor(HostCall& call, const at::Tensor& tensor, const c10d::Red
   call.requireType(type);
   if (op == Op::Average && !floating) {
     const bool isWidest = tensor.element_size() == 8;  // or else the sum might not fit
-    call.stageAs(isWidest ? type : at::kLong, 1);
+    call.stageAs(isWidest ? type : at::kLong);
     return {{isWidest ? *dtype : DType::I64, Op::Sum}, /*divides=*/true};
   }
-  call.stageAs(widened ? at::kFloat : type, scaled ? factorOf(reduceOp) : 1);
+  call.stageAs(widened ? at::kFloat : type);
+  if (scaled) {
+    call.staging().scaleInputs(factorOf(reduceOp));
+  }
   return {{*dtype, op}, /*divides=*/false};
 }
 

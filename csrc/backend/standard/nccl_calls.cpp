@@ -51,7 +51,8 @@ WorkPtr submitToNccl(Engine& engine, Devices& devices, StandardCall standard) {
   return submitOver(links, engine, devices, std::move(standard));
 }
 
-WorkPtr submitToNccl(Engine& engine, Devices& devices, std::vector<HeldCall> batch) {
+WorkPtr submitToNccl(Engine& engine, Devices& devices, std::vector<HeldCall> batch,
+                     std::shared_ptr<std::atomic<size_t>> made) {
   StandardCall whole{batch[0].standard.call};
   std::vector<Nccl::Link> links;
   for (const auto& [part, stream] : batch) {
@@ -61,12 +62,13 @@ WorkPtr submitToNccl(Engine& engine, Devices& devices, std::vector<HeldCall> bat
     links.push_back(linkOf(part, /*batched=*/true));
   }
   const auto refusal = std::make_shared<std::exception_ptr>();
-  whole.makeOn = [batch = std::move(batch), refusal](c10d::Backend& nccl) {
+  whole.makeOn = [batch = std::move(batch), made = std::move(made), refusal](c10d::Backend& nccl) {
     nccl.startCoalescing();
     try {
       for (const HeldCall& held : batch) {
         const c10::StreamGuard guard(held.stream);
         held.standard.makeOn(nccl);
+        ++*made;
       }
     } catch (...) {
       *refusal = std::current_exception();
@@ -99,7 +101,7 @@ bool ncclCoalesces(const Tensors& tensors, const c10d::ReduceOp& op) {
          std::ranges::all_of(tensors, served);
 }
 
-WorkPtr coalesceOnNccl(Engine& engine, Devices& devices, const Tensors& tensors,
+WorkPtr coalesceOnNccl(Engine& engine, Devices& devices, const Call& call, const Tensors& tensors,
                        const c10d::AllreduceCoalescedOptions& options) {
   checkNoOverlap(tensors);
   // Layouts may differ between ranks, so they must not decide where the call goes.
@@ -120,7 +122,6 @@ WorkPtr coalesceOnNccl(Engine& engine, Devices& devices, const Tensors& tensors,
     }
     return copied ? WorkPtr() : work;
   };
-  const Call call{c10d::OpType::ALLREDUCE_COALESCED, "all_reduce", tensors[0].device()};
   return submitToNccl(engine, devices, {call, tensors, tensors, makeOn});
 }
 

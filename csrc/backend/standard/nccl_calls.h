@@ -20,13 +20,14 @@ struct HeldCall {
 };
 
 WorkPtr submitToNccl(Engine& engine, Devices& devices, StandardCall standard);
-// As one NCCL group, with one Work.
-WorkPtr submitToNccl(Engine& engine, Devices& devices, std::vector<HeldCall> batch);
+// As one NCCL group, with one Work. `made` counts the calls that NCCL takes before any refusal.
+WorkPtr submitToNccl(Engine& engine, Devices& devices, std::vector<HeldCall> batch,
+                     std::shared_ptr<std::atomic<size_t>> made);
 
 // Whether NCCL's own allreduce can serve a call that is also groupable. It then has NVLS, and can
 // be captured in a graph.
 bool ncclCoalesces(const Tensors& tensors, const c10d::ReduceOp& op);
-WorkPtr coalesceOnNccl(Engine& engine, Devices& devices, const Tensors& tensors,
+WorkPtr coalesceOnNccl(Engine& engine, Devices& devices, const Call& call, const Tensors& tensors,
                        const c10d::AllreduceCoalescedOptions& options);
 
 // Starts the device's communicator now, and not in its first call.

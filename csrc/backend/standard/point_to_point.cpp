@@ -16,6 +16,7 @@ WorkPtr PointToPoint::post(Call call, const Tensors& tensors, int tag) {
   // A message may be shorter than the tensor, whose rest must then stay as it is.
   const at::Tensor staged =
       staging.of(tensors[0], call.type == c10d::OpType::SEND ? Staging::kRead : Staging::kUpdate);
+  staging.readIn();  // messages have no place in the order of collectives
   call.device = staging.device();
 
   const bool toItself = call.peer == transport_->rank() && !traits.messagesHaveFutures;

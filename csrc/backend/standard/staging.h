@@ -6,6 +6,8 @@ namespace adasum {
 
 // The tensors of one call as a transport needs them: contiguous and on the host. Those that already
 // are serve as they are. Staging any other blocks until the current stream has produced it.
+//
+// No values are read before readIn(), since an earlier call may have yet to write them.
 class Staging {
  public:
   enum Use : uint8_t { kRead = 1, kWrite = 2, kUpdate = kRead | kWrite };
@@ -15,7 +17,11 @@ class Staging {
 
   // With `copiedAs`, it is a copy in any case. The result lives as long as this does.
   at::Tensor of(const at::Tensor& tensor, Use use, std::optional<at::ScalarType> copiedAs = {});
+  // Has readIn() multiply the copies by a tensor of one element.
+  void scaleInputs(const at::Tensor& factor);
+  bool scalesInputs() const { return factor_.defined(); }
 
+  void readIn() const;
   void afterWriteBack(std::function<void()> step) { steps_.push_back(std::move(step)); }
   void writeBack() const;
 
@@ -24,11 +30,18 @@ class Staging {
   c10::Device device() const { return device_; }
 
  private:
+  using Copies = std::vector<std::pair<at::Tensor, at::Tensor>>;  // each tensor, and its copy
+
+  void awaitKernelsOn(const at::Tensor& tensor);
+  at::Tensor emptyCopyOf(const at::Tensor& tensor, at::ScalarType type) const;
+  void runCopies(const std::function<void()>& copy) const;
+
   bool onDevice_;
   c10::SmallVector<at::Tensor, 2> inputs_;
   c10::SmallVector<at::Tensor, 2> outputs_;
-  Tensors copiedInputs_;
-  std::vector<std::pair<at::Tensor, at::Tensor>> copiedOutputs_;  // each output, and its copy
+  Copies copiedInputs_;
+  Copies copiedOutputs_;
+  at::Tensor factor_;
   std::vector<std::function<void()>> steps_;
   c10::Device device_ = at::kCPU;
 };

@@ -12,6 +12,12 @@ constexpr c10::DispatchKeySet kWrappers{
 
 }  // namespace
 
+size_t bytesSpannedBy(const at::Tensor& tensor) {
+  return tensor.is_contiguous() ? tensor.numel() * tensor.itemsize()
+                                : at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(),
+                                                                   tensor.itemsize());
+}
+
 void checkHasMemory(const at::Tensor& tensor, size_t index) {
   if (!tensor.defined() || tensor.layout() != at::kStrided || tensor.is_nested() ||
       tensor.is_meta()) {
@@ -25,11 +31,7 @@ void checkHasMemory(const at::Tensor& tensor, size_t index) {
   if (tensor.numel() == 0) {
     return;
   }
-  const size_t needed =
-      tensor.is_contiguous()
-          ? (tensor.storage_offset() + tensor.numel()) * tensor.itemsize()
-          : at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
-                                             tensor.storage_offset());
+  const size_t needed = tensor.storage_offset() * tensor.itemsize() + bytesSpannedBy(tensor);
   const c10::Storage& storage = tensor.storage();
   TORCH_CHECK_VALUE(storage.nbytes() >= needed, "adasum: the memory of tensor ", index,
                     " has been freed or shrunk: it needs ", needed, " bytes, but has ",

@@ -4,6 +4,23 @@
 
 namespace adasum {
 
+std::optional<Failure> Departures::whyStuck(const Call& call, uint64_t sequence) const {
+  if (const int peer = findLost(call, sequence); peer >= 0) {
+    return Failure{Failure::Kind::PeerLost, {peer}};
+  }
+  // This rank has gone past the place of a peer's refusal, and did not refuse there too.
+  if (const auto refusal = call.collective() ? rollCall_.lastRefusal() : RollCall::Refusal{};
+      refusal.sequence > lastRefused_ && refusal.sequence <= sequence) {
+    return Failure{Failure::Kind::PeerRefused, {refusal.rank}};
+  }
+  return {};
+}
+
+void Departures::announceRefusal(uint64_t sequence) {
+  lastRefused_ = sequence;
+  rollCall_.announceRefusal(sequence);
+}
+
 // Rank 0 watches everyone and everyone watches rank 0, which disconnects when it finds a loss.
 int Departures::findLost(const Call& call, uint64_t sequence) const {
   const int first = call.collective() ? 0 : call.peer;
@@ -25,6 +42,9 @@ std::vector<int> Departures::suspects(const Operation& operation, const Failure&
   std::vector<int> peers = peersOf(transport_->rank(), transport_->size());
   if (failure.kind == Failure::Kind::TimedOut) {
     return operation.call().peer >= 0 ? std::vector{operation.call().peer} : peers;
+  }
+  if (failure.kind == Failure::Kind::PeerRefused) {
+    return {};
   }
   // Giving up a wait has closed all of Gloo's connections. So has Gloo's own timeout, which rightly
   // leaves every peer a suspect.

@@ -6,21 +6,26 @@
 namespace adasum {
 
 // Who has left, by the group's connections on the host. They also stand in for NCCL, which need not
-// notice a dead peer.
+// notice a dead peer, and cannot notice one that has refused a call.
 class Departures {
  public:
   Departures(std::shared_ptr<Transport> transport, RollCall rollCall)
       : transport_(std::move(transport)), rollCall_(std::move(rollCall)) {}
 
-  // A peer that is gone without having done its part of `call`, or -1. `sequence` is the call's
-  // number among the collectives.
-  int findLost(const Call& call, uint64_t sequence) const;
+  // Why `call` can never end: a peer is gone without having done its part, or has refused it.
+  // `sequence` is the call's number among the collectives.
+  std::optional<Failure> whyStuck(const Call& call, uint64_t sequence) const;
+  // Of the collective that would have had this number.
+  void announceRefusal(uint64_t sequence);
   // The peers that may have caused `failure`. Must be asked before this rank disconnects.
   std::vector<int> suspects(const Operation& operation, const Failure& failure) const;
 
  private:
+  int findLost(const Call& call, uint64_t sequence) const;
+
   std::shared_ptr<Transport> transport_;
   RollCall rollCall_;
+  std::atomic<uint64_t> lastRefused_ = 0;
 };
 
 }  // namespace adasum

@@ -18,6 +18,7 @@ constexpr auto kPeriod = 50ms;
 constexpr auto kLate = 500ms;
 constexpr const char* kKey = "roll_call";
 constexpr const char* kOverKey = "roll_call_over";
+constexpr const char* kRefusalKey = "refused";
 constexpr int kEveryone = -1;
 
 // One line for each rank: its number, the milliseconds that it waited, how many ranks it suspects
@@ -137,6 +138,23 @@ RollCall::Farewell RollCall::farewellOf(int peer) const {
       std::istringstream(store.get_to_str(key)) >> farewell.collectives >> farewell.inGoodOrder;
     }
     return farewell;
+  });
+}
+
+void RollCall::announceRefusal(uint64_t sequence) const {
+  ask<bool>([note = c10::str(sequence, " ", rank_)](c10d::Store& store) {
+    store.set(kRefusalKey, note);
+    return true;
+  });
+}
+
+RollCall::Refusal RollCall::lastRefusal() const {
+  return ask<Refusal>([](c10d::Store& store) {
+    Refusal refusal;
+    if (store.check({kRefusalKey})) {
+      std::istringstream(store.get_to_str(kRefusalKey)) >> refusal.sequence >> refusal.rank;
+    }
+    return refusal;
   });
 }
 

@@ -27,6 +27,14 @@ class RollCall {
   void sayFarewell(Farewell farewell) const;
   Farewell farewellOf(int peer) const;
 
+  // The latest collective for NCCL that any rank has refused, by the number that it would have had.
+  struct Refusal {
+    uint64_t sequence = 0;
+    int rank = -1;
+  };
+  void announceRefusal(uint64_t sequence) const;
+  Refusal lastRefusal() const;
+
  private:
   template <class Answer>
   Answer ask(std::function<Answer(c10d::Store&)> question) const;

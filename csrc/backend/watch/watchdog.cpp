@@ -56,12 +56,11 @@ void Watchdog::policeEntering(const GroupState::Entering& entering) {
   if (!mayProbe(entering.since + kProbePeriod)) {
     return;
   }
-  const int peer = departures_.findLost(entering.call, entering.sequence);
-  if (peer >= 0 || round_ - entering.since > group_.timeout() + 3 * kProbePeriod) {
+  const auto failure = departures_.whyStuck(entering.call, entering.sequence);
+  if (failure || round_ - entering.since > group_.timeout() + 3 * kProbePeriod) {
     Operation stuck(entering.call, /*usesStream=*/true);
     stuck.begin(entering.sequence, Operation::State::OnStream);
-    group_.fail(stuck,
-                peer >= 0 ? Failure{Failure::Kind::PeerLost, {peer}} : timedOut(group_.timeout()));
+    group_.fail(stuck, failure.value_or(timedOut(group_.timeout())));
   }
 }
 
@@ -121,9 +120,9 @@ void Watchdog::policeStream(Operation& operation, bool isOldest) {
     group_.fail(operation, timedOut(group_.timeout()));
   } else if (operation.call().collective() ? isOldest && mayProbe(oldestSince_)
                                            : mayProbe(operation.started())) {
-    if (const int peer = departures_.findLost(operation.call(), operation.sequence());
-        peer >= 0 && !operation.blockThread(Clock::now() + kLastMoment)) {
-      group_.fail(operation, {Failure::Kind::PeerLost, {peer}});
+    if (const auto failure = departures_.whyStuck(operation.call(), operation.sequence());
+        failure && !operation.blockThread(Clock::now() + kLastMoment)) {
+      group_.fail(operation, *failure);
     }
   }
 }
