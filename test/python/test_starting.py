@@ -1,5 +1,6 @@
 """Starting on other people's machines: the check, the launchers, and half of a group."""
 
+import ctypes
 import json
 import os
 import re
@@ -21,6 +22,7 @@ from test_mpi import needs_mpi
 from test_shared_memory import segments
 from torch_adasum import ADASUM, _diagnosis, _launch, _rebuild
 from torch_adasum._group import launchers, mpi, rendezvous, shared_memory
+from torch_adasum._group.helper_thread import on_helper
 from torch_adasum._group.store_server import serve_store
 from torch_adasum.bench import _check
 
@@ -216,6 +218,22 @@ def test_making_a_group_sets_no_variable():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "putenv", None)  # it would race with every thread that reads one
         dist.barrier(dist.new_group())
+
+
+def make_a_group_without_threads():
+    libc, attributes = ctypes.CDLL(None), ctypes.create_string_buffer(128)
+    libc.pthread_attr_init(attributes)
+    libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(1 << 60))
+    assert libc.pthread_setattr_default_np(attributes) == 0
+    with pytest.raises(RuntimeError, match=r"could not start Gloo's threads.*ulimit -v"):
+        dist.new_group()
+    with pytest.raises(RuntimeError, match="could not start a helper thread"):
+        on_helper(print)
+
+
+def test_a_group_that_gets_no_thread_says_so(workers):
+    workers.run(1, make_a_group_without_threads)
+    workers.stop()  # they can start none again
 
 
 @pytest.mark.ranks(2)

@@ -1,10 +1,10 @@
 #include "transport/gloo/lookout.h"
 
 #include <c10/util/ScopeExit.h>
-#include <pthread.h>
 
 #include "common/failure.h"
 #include "common/peers.h"
+#include "common/thread.h"
 
 namespace adasum {
 namespace {
@@ -53,7 +53,7 @@ bool Lookout::wait(c10d::Work& work, int peer, Clock::time_point posted,
                    std::chrono::milliseconds timeout) {
   std::unique_lock lock(mutex_);
   if (!thread_.joinable()) {
-    thread_ = std::thread(&Lookout::run, this);
+    thread_ = startThread("adasum-lookout", [this] { run(); });
   }
   const bool hopeless = isHopeless(peer);
   const bool cancelled = cancelled_;
@@ -96,7 +96,6 @@ void Lookout::abortHopeless() {
 }
 
 void Lookout::run() {
-  pthread_setname_np(pthread_self(), "adasum-lookout");
   std::unique_lock lock(mutex_);
   while (!stop_.wait_for(lock, kLookoutPeriod, [&] { return stopping_; })) {
     std::set<int> awaited;

@@ -1,6 +1,6 @@
 #include "transport/gloo/message_waiter.h"
 
-#include <pthread.h>
+#include "common/thread.h"
 
 namespace adasum {
 namespace {
@@ -17,10 +17,10 @@ constexpr Clock::duration kLongestSlice = 10ms;
 MessageWaiter::Id MessageWaiter::add(c10::intrusive_ptr<c10d::Work> work, int peer, Done done) {
   const std::scoped_lock lock(mutex_);
   if (entries_.size() >= waiters_.size() && waiters_.size() < kWaiters) {
-    waiters_.emplace_back(&MessageWaiter::serve, this);
+    waiters_.push_back(startThread("adasum-waiter", [this] { serve(); }));
   }
   if (entries_.size() >= kWaiters && !timer_.joinable()) {
-    timer_ = std::thread(&MessageWaiter::keepTime, this);
+    timer_ = startThread("adasum-timer", [this] { keepTime(); });
   }
   const Id id = nextId_++;
   entries_[id] = queued_.insert(queued_.end(), {id, std::move(work), peer, std::move(done)});
@@ -64,7 +64,6 @@ void MessageWaiter::join() {
 }
 
 void MessageWaiter::serve() {
-  pthread_setname_np(pthread_self(), "adasum-waiter");
   std::unique_lock lock(mutex_);
   while (true) {
     wakeWaiter_.wait(lock, [&] { return stopping_ || !queued_.empty(); });
@@ -104,7 +103,6 @@ void MessageWaiter::serve() {
 }
 
 void MessageWaiter::keepTime() {
-  pthread_setname_np(pthread_self(), "adasum-timer");
   std::unique_lock lock(mutex_);
   while (true) {
     wakeTimer_.wait(lock, [&] { return stopping_ || crowded(); });

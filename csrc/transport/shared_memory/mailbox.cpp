@@ -1,8 +1,8 @@
 #include "transport/shared_memory/mailbox.h"
 
-#include <pthread.h>
-
 #include "common/peers.h"
+
+#include "common/thread.h"
 
 namespace adasum {
 namespace {
@@ -19,7 +19,7 @@ constexpr Clock::duration kLongestHelp = 50ms;
 Mailbox::Mailbox(std::shared_ptr<SharedSegment> segment, Pipes pipes, CopyBytes copy)
     : segment_(std::move(segment)),
       letters_(*segment_, std::move(pipes), copy),
-      thread_(&Mailbox::serve, this) {}
+      thread_(startThread("adasum-mailbox", [this] { serve(); })) {}
 
 void Mailbox::add(Letter letter) {
   auto owned = std::make_unique<Letter>(std::move(letter));
@@ -82,7 +82,6 @@ void Mailbox::wakeThread() {
 }
 
 void Mailbox::serve() {
-  pthread_setname_np(pthread_self(), "adasum-mailbox");
   Lock lock(mutex_);
   while (!stopping_) {
     looksIn_ = unfinished_ > 0 || Clock::now() < lastAdded_ + kInUseFor;

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from torch_adasum._compat.gloo import options
 from torch_adasum._group import shared_memory, sockets
+from torch_adasum._group.helper_thread import starting
 from torch_adasum._native import C
 
 _THREADS = Path("/proc/self/task")
@@ -20,9 +21,9 @@ def connect(
 ) -> tuple[Any, C.Transport, str]:
     """Also returns why this host's ranks cannot share memory, if they tried in vain."""
     before = set(os.listdir(_THREADS))
-    own_store, settings = dist.PrefixStore("gloo", store), options(_devices(), timeout)
-    with sockets.keep_new_connections():
-        gloo = dist.ProcessGroupGloo(own_store, rank, len(hosts), settings)
+    with starting("Gloo's threads"), sockets.keep_new_connections():
+        settings = options(_devices(), timeout)
+        gloo = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, len(hosts), settings)
     for thread in set(os.listdir(_THREADS)) - before:
         _keep_from_preempting(_THREADS / thread)
 
