@@ -1,13 +1,18 @@
 """Runs programs as users do: in processes of their own, from a folder outside the checkout."""
 
 import contextlib
+import multiprocessing
 import os
 import socket
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 
+import torch.distributed.run
+
+SECONDS_FOR_A_PROGRAM = 200
 MPIRUN = [
     *("mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"),
     *("--mca", "btl", "self,vader", "--mca", "oob_tcp_if_include", "lo"),
@@ -33,15 +38,44 @@ def python(folder, *arguments, check=True, env=None, launcher=()):
         env=env,
         capture_output=True,
         text=True,
-        timeout=200,
+        timeout=SECONDS_FOR_A_PROGRAM,
     )
     assert not check or result.returncode == 0, result.stdout + result.stderr
     return result
 
 
-def torchrun(folder, ranks, *arguments, **keywords):
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    return python(folder, *launcher, f"--nproc-per-node={ranks}", *arguments, **keywords)
+def torchrun(folder, ranks, *arguments, check=True, env=None):
+    """The launcher is forked, which saves it importing torch. Its ranks are new interpreters."""
+    options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    command = [*options, *map(str, arguments)]
+
+    def launch():
+        os.chdir(folder)
+        if env is not None:
+            os.environ.clear()
+            os.environ.update(env)
+        os.dup2(output.fileno(), 1)
+        os.dup2(errors.fileno(), 2)
+        sys.stdout, sys.stderr = output, errors
+        torch.distributed.run.main(command)
+
+    with tempfile.TemporaryFile("a+") as output, tempfile.TemporaryFile("a+") as errors:
+        launcher = multiprocessing.get_context("fork").Process(target=launch)
+        launcher.start()
+        try:
+            launcher.join(SECONDS_FOR_A_PROGRAM)
+            ended = not launcher.is_alive()
+        finally:
+            launcher.terminate()  # it then ends its ranks
+            launcher.join()
+        output.seek(0)
+        errors.seek(0)
+        result = subprocess.CompletedProcess(
+            command, launcher.exitcode, output.read(), errors.read()
+        )
+    assert ended, f"it timed out: {result.stdout}{result.stderr}"
+    assert not check or result.returncode == 0, result.stdout + result.stderr
+    return result
 
 
 def mpirun(folder, ranks, *arguments, **keywords):

@@ -3,8 +3,10 @@
 import os
 import signal
 import socket
+import threading
 import warnings
 from multiprocessing.connection import wait
+from pathlib import Path
 
 import pytest
 import torch
@@ -66,6 +68,25 @@ def test_no_setting_outlives_the_test_that_changed_it_or_that_forked_the_pool():
         assert pool.run(1, settings) == {0: usual}
     finally:
         pool.stop()
+
+
+def leave_a_thread():
+    def stay():
+        Path("/proc/thread-self/comm").write_text("adasum-left")
+        named.set()
+        signal.pause()
+
+    named = threading.Event()
+    threading.Thread(target=stay, daemon=True).start()
+    named.wait()
+
+
+@pytest.mark.transports("shared")
+def test_only_workers_that_keep_a_part_of_a_group_are_replaced(workers):
+    first = assert_works(workers)
+    assert assert_works(workers) == first
+    workers.run(2, leave_a_thread)
+    assert assert_works(workers) != first
 
 
 def test_one_wrong_element_among_millions_is_noticed():

@@ -11,7 +11,8 @@ import tempfile
 import time
 import traceback
 from datetime import timedelta
-from multiprocessing.connection import Client, Listener, wait
+from multiprocessing.connection import Listener, wait
+from pathlib import Path
 
 import pytest
 import torch
@@ -23,30 +24,55 @@ import global_state
 import torch_adasum as adasum
 from launch import MPIRUN
 from torch_adasum._group import mpi
+from torch_adasum._native import C
 
 SECONDS_FOR_A_TEST = 60
 SECONDS_TO_START = 120
 MOST_MPI_RANKS = 9
+EXITING = 4  # the kernel's flag for a thread that is listed a moment longer after its join
 TRANSPORTS = {
     "shared": {},
     "gloo": {"ADASUM_SHARED_MEMORY": "off"},
     "mpi": {"ADASUM_TRANSPORT": "mpi"},
 }
+STAND_IN = """
+import multiprocessing.connection, os, sys
+worker = multiprocessing.connection.Client(sys.argv[1])
+worker.send(dict(os.environ))
+worker.poll(None)
+"""
 
 
-def serve(connection, state=None):
-    if state:  # it was forked in the middle of a test
-        global_state.restore(state)
+def serve(connection, state, mpis_variables):
+    global_state.restore(state)  # it was forked in the middle of a test
+    if mpis_variables:
+        os.environ.update(mpis_variables)
+        mpi.rank()  # starting MPI takes all of its ranks
     gc.freeze()  # or each search for a DDP, and each collection, walks all that pytest has imported
     while (job := connection.recv()) is not None:
         try:
             with global_state.isolated(seed=job["rank"]):
                 outcome = run_job(**job)
-            connection.send(outcome)
+            connection.send((*outcome, has_leftovers()))
         except BaseException as error:
             inside_test = error.__traceback__.tb_next.tb_next
             lines = traceback.format_exception(type(error), error, inside_test)
-            connection.send(("failed", "".join(lines)))
+            connection.send(("failed", "".join(lines), True))
+
+
+def has_leftovers():
+    """Of a group, which would show in a later test that counts threads or segments."""
+    names = []
+    # A thread of CUDA's stays, and inherits the name of ours if that started it.
+    for thread in [] if torch.cuda.is_initialized() else Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):
+            name, _, fields = (thread / "stat").read_text().partition("(")[2].rpartition(")")
+            if not int(fields.split()[6]) & EXITING:
+                names.append(name)
+    for file in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError):
+            names.append(os.readlink(file))
+    return any(each.startswith(("adasum", "/memfd:adasum")) for each in names)
 
 
 def forget_meshes():
@@ -87,6 +113,7 @@ def run_job(module, name, arguments, rank, size, path, backend, timeout, options
     if dist.is_initialized():
         dist.destroy_process_group()
     forget_meshes()
+    C.forget_recorded_calls()
     return outcome
 
 
@@ -99,14 +126,18 @@ class Workers:
         self.connections = []
 
     def start(self, size):
+        while len(self.processes) < size:
+            self.fork()
+
+    def fork(self, mpis_variables=None):
         # Forked, they have torch loaded and pytest's assertion messages for free.
         context = multiprocessing.get_context("fork")
-        while len(self.processes) < size:
-            ours, theirs = context.Pipe()
-            self.processes.append(context.Process(target=serve, args=(theirs, self.state)))
-            self.processes[-1].start()
-            theirs.close()
-            self.connections.append(ours)
+        ours, theirs = context.Pipe()
+        arguments = theirs, self.state or global_state.read(), mpis_variables
+        self.processes.append(context.Process(target=serve, args=arguments))
+        self.processes[-1].start()
+        theirs.close()
+        self.connections.append(ours)
 
     def stop(self):
         for process in self.processes:
@@ -165,14 +196,15 @@ class Workers:
         return results
 
     def collect(self, ranks, limit):
-        results, failures, skip = {}, [], None
+        results, failures, skip, soiled = {}, [], None, False
         waiting = {self.connections[rank]: rank for rank in ranks}
         deadline = time.monotonic() + limit
         while waiting and (ready := wait(list(waiting), deadline - time.monotonic())):
             for connection in ready:
                 rank = waiting.pop(connection)
                 try:
-                    status, results[rank] = connection.recv()
+                    status, results[rank], leftovers = connection.recv()
+                    soiled |= leftovers
                 except EOFError:
                     status, results[rank] = "failed", "the process died"
                 if status == "skip":
@@ -183,17 +215,24 @@ class Workers:
         if failures or waiting:
             unfinished = f"unfinished ranks: {sorted(waiting.values())}"
             pytest.fail("\n".join([*failures[:2], unfinished]), pytrace=False)
+        if soiled:
+            self.stop()
         if skip:
             pytest.skip(skip)
         return results
 
 
 class MpiWorkers(Workers):
-    """One MPI job, of which each test's group is a part."""
+    """One MPI job, of which each test's group is a part.
+
+    MPI knows a rank by its variables. So mpirun starts stand-ins that hand theirs to forked
+    workers, which saves each the seconds of importing torch.
+    """
 
     def __init__(self, transport, ranks=MOST_MPI_RANKS):
         super().__init__(transport)
         self.ranks = ranks
+        self.launcher = None
 
     def run(self, size, *arguments, **keywords):
         # Losing a rank ends the job, so that happens in a small one of its own.
@@ -210,18 +249,17 @@ class MpiWorkers(Workers):
 
     def launch(self):
         with Listener(family="AF_UNIX", backlog=self.ranks) as listener:
-            command = [*MPIRUN, "-n", str(self.ranks), sys.executable, __file__, listener.address]
-            self.processes = [subprocess.Popen(command)]
+            stand_in = [sys.executable, "-I", "-S", "-c", STAND_IN, listener.address]
+            self.launcher = subprocess.Popen([*MPIRUN, "-n", str(self.ranks), *stand_in])
             listener._listener._socket.settimeout(SECONDS_TO_START)
-            self.connections = [listener.accept() for _ in range(self.ranks)]
+            for _ in range(self.ranks):
+                with listener.accept() as stand_in:  # the worker keeps it open, and so alive
+                    self.fork(stand_in.recv())
 
     def stop(self):
-        for launcher in self.processes:
-            launcher.terminate()
-            launcher.wait()
-        self.processes, self.connections = [], []
-
-
-if __name__ == "__main__":
-    mpi.rank()  # starting MPI takes all of its ranks
-    serve(Client(sys.argv[1]))
+        if self.launcher:
+            self.launcher.terminate()
+        super().stop()
+        if self.launcher:
+            self.launcher.wait()
+        self.launcher = None
