@@ -19,7 +19,11 @@ from reference import assert_same_on_all_ranks
 from test_waiting import store
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("test/*/README.md")]
+PAGES = [
+    *sorted(ROOT.glob("*.md")),
+    *sorted(ROOT.glob("docs/*.md")),
+    *ROOT.glob("test/*/README.md"),
+]
 SAMPLES = {
     f"{page.stem}-{number}": code
     for page in PAGES

@@ -225,4 +225,9 @@ lightning_thaws_a_backbone()
 lightning_clips_for_the_optimizer("bf16-mixed")
 lightning_clips_for_the_optimizer("16-mixed", torch.amp.GradScaler("cpu", init_scale=4))
 lightnings_ddp_is_refused_by_the_optimizer()
+dist.barrier()
+dist.destroy_process_group()
+dist.init_process_group("adasum")  # as the manual has it, for the Trainer's own calls
+with_hugging_face()
+assert dist.get_backend() == "adasum"
 print("all trainers agree")

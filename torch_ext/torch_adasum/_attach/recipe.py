@@ -135,18 +135,17 @@ def known_recipe(optimizer: Optimizer) -> Recipe | None:
     kinds = type(optimizer).mro()
     if "torchao.optim.adam" in (each.__module__ for each in kinds):  # a probe would compile
         return AsTensor((FIRST_BETA,))
-    if all(each.__module__.startswith("torch.optim.") or not _has_code(each) for each in kinds):
-        return next((_OF_TORCH[each] for each in kinds if each in _OF_TORCH), None)
-    return None
+    if any(map(_changes_step, kinds)):
+        return None
+    return next((_OF_TORCH[each] for each in kinds if each in _OF_TORCH), None)
 
 
-def _has_code(kind: type) -> bool:
-    """Torch puts a step() on every class, which wraps the inherited one."""
-    functions = (inspect.unwrap(each) for each in vars(kind).values() if inspect.isfunction(each))
-    return any(
-        each.__name__ != "__init__" and not each.__module__.startswith("torch.optim.")
-        for each in functions
+def _changes_step(kind: type) -> bool:
+    """Torch puts a step() on every class, which may only wrap the inherited one."""
+    own = (
+        inspect.unwrap(vars(kind)[name]) for name in ("step", "_init_group") if name in vars(kind)
     )
+    return any(not each.__module__.startswith("torch.optim.") for each in own)
 
 
 class Change:
