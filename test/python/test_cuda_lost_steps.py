@@ -132,7 +132,7 @@ def test_under_the_hook_no_wrong_weights_can_be_saved(workers, update):
 
 
 @pytest.mark.ranks(2)
-def test_a_hooked_model_can_be_copied():
+def test_a_hooked_model_can_be_copied_and_saved_after_its_group_has_ended():
     model = new_model()
     ddp = hooked(model)
     for _ in range(2):
@@ -140,3 +140,5 @@ def test_a_hooked_model_can_be_copied():
         by_hand(model)
     assert b"adasum" not in pickle.dumps(model)
     assert copy.deepcopy(model).state_dict().keys() == {"weight", "bias"}
+    dist.destroy_process_group()
+    assert model.state_dict().keys() == {"weight", "bias"}
