@@ -81,7 +81,7 @@ def test_torchaos_low_bit_adamw(rank, name):
     tolerance = 0.1 if name == "AdamW4bit" else 0.05  # its moments' rounding depends on the betas
     ours, _ = check_settled(make, rank, tolerance=tolerance, side=64, dtype=torch.float32)
     assert float(settings_in_step(ours)["betas"][0]) == pytest.approx(0.9**STRETCH)
-    # Each step has another stretch, for which it must not compile anew.
+    # A slightly different stretch must not have it compile anew.
     with torch.compiler.set_stance("fail_on_recompile"):
-        ours.module.across *= 0.5
+        ours.module.across *= 0.9
         ours.step()

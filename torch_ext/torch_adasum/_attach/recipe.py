@@ -17,8 +17,9 @@ from torch_adasum import _compat
 
 Group = dict[str, Any]
 
-# DTensor caches a plan for each number that an op is given, so L gets few values as an exponent.
-_EXPONENTS_PER_DOUBLING = 16
+# For each doubling of L, the values that it may take as an exponent where each new number costs.
+_EXPONENTS_FOR_DTENSOR = 16  # which caches a plan for it
+_EXPONENTS_FOR_COMPILER = 2  # which compiles the step anew
 # For the buffer of a sum whose terms include the rate, which then weighs them by itself.
 RATE_INSIDE = ""
 
@@ -64,10 +65,9 @@ class Recipe:
                 _change(group, "lr", group["lr"] * factor, restore)
 
     def shorten(self, momentum: Any, stretch: float, group: Group) -> Any:
-        if _is_distributed(group):
-            steps = round(math.log2(stretch) * _EXPONENTS_PER_DOUBLING)
-            stretch = 2 ** (steps / _EXPONENTS_PER_DOUBLING)
-        return momentum**stretch
+        return momentum ** (
+            _rounded(stretch, _EXPONENTS_FOR_DTENSOR) if _is_distributed(group) else stretch
+        )
 
 
 class Exact(Recipe):
@@ -77,21 +77,21 @@ class Exact(Recipe):
         return momentum**stretch
 
 
-class AsTensor(Recipe):
-    """For optimizers that would compile their step anew for each number, but not for a tensor."""
+class Compiled(Recipe):
+    """For optimizers that compile their own step."""
 
     def shorten(self, momentum: Any, stretch: float, group: Group) -> Any:
-        return torch.as_tensor(momentum**stretch, dtype=torch.float64, device="cpu")
+        return momentum ** _rounded(stretch, _EXPONENTS_FOR_COMPILER)
 
 
-class Adam(AsTensor):
-    """Only its loop over single tensors fills DTensor's cache, and only that takes a tensor."""
+class Adam(Recipe):
+    """Only its loop over single tensors fills DTensor's cache, and that takes a tensor instead."""
 
     def shorten(self, momentum: Any, stretch: float, group: Group) -> Any:
         if _is_distributed(group) and not group["fused"]:
             foreach = group["foreach"]
             if foreach is False or (foreach is None and group["params"][0].is_cpu):
-                return super().shorten(momentum, stretch, group)
+                return torch.as_tensor(momentum**stretch, dtype=torch.float64, device="cpu")
         return momentum**stretch
 
 
@@ -134,7 +134,7 @@ def known_recipe(optimizer: Optimizer) -> Recipe | None:
     """None where the code of its step is not one that we have read."""
     kinds = type(optimizer).mro()
     if "torchao.optim.adam" in (each.__module__ for each in kinds):  # a probe would compile
-        return AsTensor((FIRST_BETA,))
+        return Compiled((FIRST_BETA,))
     if any(map(_changes_step, kinds)):
         return None
     return next((_OF_TORCH[each] for each in kinds if each in _OF_TORCH), None)
@@ -162,6 +162,10 @@ class Change:
         for parameter, before in self._before.items() if stretch != 1 else []:
             after, before = map(_compat.model.local_values, (parameter, before))
             after.lerp_(before, 1 - stretch)
+
+
+def _rounded(stretch: float, per_doubling: int) -> float:
+    return math.pow(2, round(math.log2(stretch) * per_doubling) / per_doubling)
 
 
 def _is_distributed(group: Group) -> bool:
