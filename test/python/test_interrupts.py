@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from attached import Model, adamw, batch
 from test_waiting import store
-from torch_adasum import adasum_hook, attach
+from torch_adasum import HookState, adasum_hook, attach
 from training import collectives_so_far
 
 pytestmark = pytest.mark.transports("shared", "gloo")
@@ -60,8 +60,8 @@ def loss_after_a_step(kind, device="cpu"):
     else:
         model = DistributedDataParallel(model)
     optimizer = adamw(model.parameters())
-    if kind == "hook":
-        model.register_comm_hook(None, adasum_hook)
+    if kind in ("hook", "insight"):
+        model.register_comm_hook(HookState(insight=kind == "insight"), adasum_hook)
     else:
         attach(model, optimizer, compression=torch.float16 if kind == "compressed" else None)
     model(batch(dist.get_rank(), 0).to(device)).backward()
@@ -71,7 +71,7 @@ def loss_after_a_step(kind, device="cpu"):
 
 @pytest.mark.ranks(2, timeout=3000)
 @pytest.mark.transports("shared")
-@pytest.mark.parametrize("kind", ["ddp", "hook", "fsdp"])
+@pytest.mark.parametrize("kind", ["ddp", "hook", "fsdp", "compressed", "insight"])
 def test_ctrl_c_ends_a_backward_pass(rank, kind):
     loss, _kept = loss_after_a_step(kind)
     if rank == 0:

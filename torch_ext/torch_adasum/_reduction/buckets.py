@@ -50,8 +50,8 @@ def reduce_bucket(
         return reduction.work.get_future().then(lambda _: result)
 
     reduction = start(bucket.parameters(), layers_of(bucket))
-    if bucket.is_last() and buffer.is_cuda:
-        reduction.work.wait()  # only wait() heeds blocking_wait; the future is complete at once
+    if bucket.is_last():
+        C.wait_ahead_of_ddp(reduction.work)
 
     def whole_bucket(done: torch.futures.Future[list[torch.Tensor]]) -> torch.Tensor:
         done.value()  # raises if the reduction failed
