@@ -18,24 +18,25 @@ pytestmark = ON_GPU
 
 
 @pytest.mark.ranks(2)
-def test_confirming_waits_for_our_calls_and_not_for_nccls_own(rank):
-    work, _, _ = with_late_peer("all_reduce(ADASUM)", rank)
+@pytest.mark.parametrize("call", ["all_reduce(ADASUM)", "all_reduce"])
+@pytest.mark.parametrize("rely", ["wait", "get_future"])
+def test_confirming_waits_only_for_calls_that_a_stream_may_rely_on(rank, call, rely):
+    work, _, _ = with_late_peer(call, rank)
+    backend_of(None).confirm_calls()
+    getattr(work, rely)()
     release_soon()
     backend_of(None).confirm_calls()
     assert work.is_completed()
-    late(rank, "confirmed")
-    work = dist.all_reduce(torch.ones(1, device="cuda"), async_op=True)
-    backend_of(None).confirm_calls()
-    release("confirmed")
-    work.wait(timedelta(seconds=30))
 
 
 @pytest.mark.ranks(2)
 def test_confirming_raises_if_the_comparison_ends_after_the_kernels(rank):
     warm_up(CALLS["all_reduce(ADASUM)"][0], rank)
     # The same bytes move, so only the comparison can tell.
-    dist.all_reduce(torch.ones((2, 1) if rank else (1, 2), device="cuda"), ADASUM, async_op=True)
+    tensor = torch.ones((2, 1) if rank else (1, 2), device="cuda")
+    work = dist.all_reduce(tensor, ADASUM, async_op=True)
     with pytest.raises(dist.DistBackendError):
+        work.wait()
         backend_of(None).confirm_calls()
 
 
@@ -73,6 +74,7 @@ def test_confirming_returns_once_a_group_has_ended_with_its_calls_done(rank):
     warm_up(CALLS["all_reduce(ADASUM)"][0], rank)
     backend = backend_of(None)
     work = dist.all_reduce(torch.ones(2, device="cuda"), ADASUM, async_op=True)
+    work.wait()
     dist.destroy_process_group()
     backend.confirm_calls()
     assert work.exception() is None

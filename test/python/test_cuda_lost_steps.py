@@ -9,13 +9,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from gpus import ON_GPU, use_gpu
 from reference import bits
 from test_optimizer import watch_calls
 from test_waiting import late, release
-from torch_adasum import DistributedOptimizer, HookState, adasum_hook
+from torch_adasum import DistributedOptimizer, HookState, adasum_hook, attach
 from training import OPS, nesterov, sgd
 
 pytestmark = ON_GPU
@@ -121,14 +122,56 @@ def lose_a_peer_of_the_hook(rank, update):
         return
     with pytest.raises(dist.DistBackendError, match="rank 1"):
         step(fails=True)
-    optimizer.step()
     assert [bits(each.cpu()) for each in model.state_dict().values()] == good
+    with pytest.raises(dist.DistBackendError, match="rank 1"):
+        optimizer.step()
+    dist.destroy_process_group()
+    optimizer.step()
+    assert weights(model) == good
 
 
 @pytest.mark.parametrize("update", ["step", "closure", "compiled", "by hand"])
 def test_under_the_hook_no_wrong_weights_can_be_saved(workers, update):
     arguments = {"rank": None, "update": update}
     workers.run(2, lose_a_peer_of_the_hook, arguments, victim=1, timeout=NEVER)
+
+
+def lose_a_peer_of_a_plain_mean(rank, kind):
+    model = new_model()
+    if kind == "fsdp":
+        wrapped = fully_shard(model, reshard_after_forward=False)
+    else:
+        wrapped = DistributedDataParallel(model)
+    optimizer = sgd(model.parameters())
+    if kind == "attach":
+        attach(wrapped, optimizer, tuned_for=2)
+
+    def step(fails):
+        optimizer.zero_grad()
+        loss = loss_of(wrapped)
+        if fails and rank == 1:
+            torch.cuda.synchronize()
+            die_once_rank_0_has_queued_its_call()
+        loss.backward()
+        if fails:
+            release("queued")
+        optimizer.step()
+
+    def own_weights():
+        return [bits((p.to_local() if kind == "fsdp" else p).cpu()) for p in model.parameters()]
+
+    for _ in range(3):
+        step(fails=False)
+    good = own_weights()
+    with pytest.raises(dist.DistBackendError, match="rank 1"):
+        step(fails=True)
+    assert own_weights() == good
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp", "attach"])
+def test_nccls_own_reductions_are_guarded_too(workers, kind):
+    arguments = {"rank": None, "kind": kind}
+    workers.run(2, lose_a_peer_of_a_plain_mean, arguments, victim=1, timeout=NEVER)
 
 
 @pytest.mark.ranks(2)

@@ -10,7 +10,7 @@ from torch_adasum import _compat, _stored
 from torch_adasum._collectives import ADASUM
 from torch_adasum._group.registry import is_adasum
 from torch_adasum._hooked.ddp import caller_of_hook, check_same_ranks
-from torch_adasum._hooked.failures import guard_weights
+from torch_adasum._hooked.failures import guard_state_dict
 from torch_adasum._native import C
 from torch_adasum._reduction import buckets
 from torch_adasum._reduction.accumulation import Accumulation, Earlier
@@ -114,7 +114,7 @@ def adasum_hook(
     else:
         future = buckets.reduce_bucket(bucket, channel.backend, channel.start)
     if parameters[0].is_cuda:
-        guard_weights(ddp, channel.backend, bucket.is_last())
+        guard_state_dict(ddp.module, channel.backend)
     return earlier.put_back_after(future)
 
 
@@ -127,7 +127,7 @@ def _reduce_gradient(
     future = buckets.reduce_gradient(gradient, parameter, channel.start)
     earlier.put_back(gradient)
     if parameter.is_cuda:
-        guard_weights(ddp, channel.backend, ends_pass=None)
+        guard_state_dict(ddp.module, channel.backend)
     return future
 
 

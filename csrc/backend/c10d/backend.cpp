@@ -147,7 +147,7 @@ void Backend::waitForPendingWorks() {
 void Backend::confirmCalls() const {
   // A forked child may save its parent's model, unless that is known to be in doubt.
   if (!inForkedChild()) {
-    current().state->confirmGroupedCalls();
+    current().state->confirmCalls();
   } else if (current_.state->broken()) {
     throwIfUnusable();
   }

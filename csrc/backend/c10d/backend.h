@@ -72,7 +72,7 @@ class Backend final : public c10d::Backend {
   int64_t scratchBytes();
   Lateness::Report lateness() const;
   void throwIfUnusable() const { group(); }
-  // See GroupState::confirmGroupedCalls().
+  // See GroupState::confirmCalls().
   void confirmCalls() const;
 
  private:

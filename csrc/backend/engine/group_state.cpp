@@ -116,15 +116,13 @@ void GroupState::throwIfUnusable() const {
   }
 }
 
-void GroupState::confirmGroupedCalls() {
+void GroupState::confirmCalls() {
   const InterruptibleScope scope;
-  for (const OperationPtr& operation : tracked(/*collectivesOnly=*/true)) {
-    if (!operation->call().grouped) {
+  for (const OperationPtr& operation : tracked()) {
+    if (!operation->reliedOn()) {
       continue;
     }
-    if (!operation->usesStream()) {
-      operation->blockThread();  // it times out by itself
-    } else if (!operation->blockThread(Clock::now() + timeout())) {
+    if (!operation->blockThread(Clock::now() + timeout())) {
       fail(*operation, timedOut(timeout()));
     } else if (const Failure* failure = operation->failure()) {
       fail(*operation, *failure);
@@ -133,10 +131,9 @@ void GroupState::confirmGroupedCalls() {
     }
   }
   // An abort ends kernels too, but the group is marked before it.
-  if (broken() || closed_) {
-    const Failure::Kind kind = firstFailure().kind;
-    if (cutOffGroupedCall_ ||
-        (kind != Failure::Kind::Destroyed && kind != Failure::Kind::DestroyedUnfinished)) {
+  if (broken()) {
+    firstFailure();  // waits until the operations have been looked at
+    if (cutOffReliedOnCall_) {
       throwIfUnusable();
     }
   }
@@ -171,11 +168,12 @@ Failure GroupState::breakWith(Failure failure, const Operation* operation) {
 
   // Operations on the host fail by themselves, once nothing touches their tensors any more.
   for (const OperationPtr& each : tracked()) {
-    if (each->call().grouped && each->state() != Operation::State::Succeeded) {
-      cutOffGroupedCall_ = true;
-    }
     if (each->usesStream()) {
       each->fail(failure);
+    }
+    // In this order, whoever relies on it later sees its failure.
+    if (each->reliedOn() && each->state() != Operation::State::Succeeded) {
+      cutOffReliedOnCall_ = true;
     }
   }
   try {

@@ -75,9 +75,9 @@ class GroupState {
   bool closed() const { return closed_; }
   // Throws what a call would, if the group is broken or closed.
   void throwIfUnusable() const;
-  // The same, once all Adasum and grouped calls so far have ended. If it returns, those on streams
-  // have succeeded. It also returns if the group was destroyed after all of them had.
-  void confirmGroupedCalls();
+  // Waits for the collectives whose results a stream may already use, and throws likewise unless
+  // all such have succeeded.
+  void confirmCalls();
   // Breaks the group, if this is its first failure. Returns the first, once it is known who is
   // missing.
   Failure fail(const Operation& operation, Failure cause);
@@ -118,7 +118,7 @@ class GroupState {
   std::shared_ptr<const OnFailure> onFailure_;
   std::map<Key, OperationPtr> tracked_;
   std::optional<Entering> entering_;
-  std::atomic<bool> cutOffGroupedCall_ = false;
+  std::atomic<bool> cutOffReliedOnCall_ = false;
   size_t pollAt_ = 0;
   int visitors_ = 0;
   bool turnTaken_ = false;

@@ -169,6 +169,7 @@ bool Operation::holdsUpStream() const {
 
 void Operation::blockCurrentStream() {
   if (const auto placed = fence()) {
+    noteReliedOn();
     placed->blockCurrentStream();
     // An event takes over from NCCL's Work, which would keep the outputs' memory from being reused.
     // But a message may have a communicator of its own, whose errors only that Work can tell.

@@ -73,6 +73,9 @@ class Operation {
   void blockCurrentStream();
   // Whether that was last called on `stream`.
   bool blocks(c10::Stream stream) const;
+  // Once a stream may use its results, a failure comes too late to stop that.
+  void noteReliedOn() { reliedOn_ = true; }
+  bool reliedOn() const { return reliedOn_ && call_.collective(); }
   // Whether its kernels may still be running, even if it has failed. Asks the device.
   bool holdsUpStream() const;
 
@@ -90,6 +93,7 @@ class Operation {
   mutable std::mutex mutex_;
   std::condition_variable changed_;
   std::atomic<State> state_ = State::New;  // written under the lock
+  std::atomic<bool> reliedOn_ = false;
   std::unique_ptr<const Failure> failure_;
   std::shared_ptr<const Fence> fence_;
   std::optional<c10::Stream> blocked_;

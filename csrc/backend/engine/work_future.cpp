@@ -17,6 +17,7 @@ FuturePtr Work::getFuture() {
 }
 
 FuturePtr Work::futureOnStream() {
+  operation_->noteReliedOn();
   if (operation_->failure() != nullptr) {
     return completedFuture();
   }

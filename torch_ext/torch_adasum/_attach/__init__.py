@@ -98,7 +98,7 @@ class Attachment:
         check_ownership(optimizers, parts, names)
         check_not_pipelined(set(model.modules()))
         ranks = len(parts[0].column)
-        # With compression alone L is 1, but the step must still hear of a failed reduction.
+        # With compression alone L is 1, but only a step reads and frees the reductions' norms.
         stretches = self._tuned_for < ranks or can_change or (ranks > 1 and bool(self._compression))
         recipes = step.prepare(optimizers) if stretches else {}
 

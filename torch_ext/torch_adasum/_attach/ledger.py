@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from torch_adasum._attach.stretch import Held, Layer, Measurement, measure
 from torch_adasum._collectives import reduce_now
+from torch_adasum._group import step_guard
 from torch_adasum._native import C
 from torch_adasum._reduction import contents
 
@@ -110,8 +111,7 @@ class Ledger:
             team = self._team_of(optimizer, known)
             every = [*own, *(each for other in team for each in _gradients_of(other))]
             used = {known[id(p)][1]: gradient for p, gradient in every if id(p) in known}
-        found_inf = getattr(optimizer, "found_inf", None)  # GradScaler's, for a fused optimizer
-        is_nonzero, is_skipped = self._read(list(used.values()), found_inf)
+        is_nonzero, is_skipped = self._read(optimizer, list(used.values()))
 
         if is_new and turn.shared_in == self._round and turn.shared is not None:
             result = turn.shared
@@ -139,7 +139,7 @@ class Ledger:
         return [each for each in level if models & models_of(each)]
 
     def _read(
-        self, gradients: list[torch.Tensor], found_inf: torch.Tensor | None
+        self, optimizer: Optimizer, gradients: list[torch.Tensor]
     ) -> tuple[list[float], bool]:
         """Takes in the new norms, with one wait for each GPU. Tells which gradients are nonzero."""
         unread = list(self._unread)
@@ -149,10 +149,10 @@ class Ledger:
         flags.append(contents.nonzero(gradients))
         device = tables[0].device if tables else flags[-1].device
         joined = torch.cat([each.to(device, non_blocking=True) for each in flags])
-        if self._backend is not None:
-            if self.is_split and len(joined):
-                reduce_now(self._backend, joined, dist.ReduceOp.MAX)
-            self._backend.confirm_calls()  # a stream runs on after a failure, over undefined data
+        if self._backend is not None and self.is_split and len(joined):
+            reduce_now(self._backend, joined, dist.ReduceOp.MAX)
+        step_guard.confirm_calls(optimizer)
+        found_inf = getattr(optimizer, "found_inf", None)  # GradScaler's, for a fused optimizer
         skips = [] if found_inf is None else [found_inf]
         *rest, answers = _to_host([*tables, *skips, joined])
 

@@ -16,6 +16,7 @@ from torch_adasum._attach.probe import recipe_for
 from torch_adasum._attach.recipe import Change, Recipe
 from torch_adasum._attach.stretch import SKIPPED, Measurement
 from torch_adasum._closures import Arguments, Closure, wrap_closure
+from torch_adasum._group import step_guard
 
 _steps: "weakref.WeakKeyDictionary[Optimizer, _StretchedStep]" = weakref.WeakKeyDictionary()
 _ledgers: "list[weakref.ref[Ledger]]" = []  # the newest comes first
@@ -86,6 +87,7 @@ class _StretchedStep:
             optimizer.register_step_post_hook(self._leave),
         )
         self._optimizer = weakref.ref(optimizer)
+        step_guard.self_confirming.add(optimizer)
         self._patched_step = vars(optimizer).get("step")  # by a scheduler
 
         def step(_: Optimizer, *arguments: Any, **keywords: Any) -> Any:

@@ -9,7 +9,7 @@ from functools import partial
 import torch.distributed as dist
 
 from torch_adasum import _flight_recorder
-from torch_adasum._group import gloo, mpi, nccl, registry, rendezvous, store_server
+from torch_adasum._group import gloo, mpi, nccl, registry, rendezvous, step_guard, store_server
 from torch_adasum._group.registry import GroupSpec
 from torch_adasum._native import C, why_no_cuda
 from torch_adasum._options import Options
@@ -21,8 +21,14 @@ _PROTOCOL = 5
 def build(store: dist.Store, spec: GroupSpec) -> C.Backend:
     membership, spec = connect(store, spec, spec.timeout)
     backend = C.Backend(membership)
-    registry.register(backend, spec)
+    register(backend, spec)
     return backend
+
+
+def register(backend: C.Backend, spec: GroupSpec) -> None:
+    registry.register(backend, spec)
+    if nccl.is_chosen(spec.options):
+        step_guard.watch(backend)
 
 
 def shared_settings(options: Options) -> rendezvous.Settings:

@@ -26,7 +26,7 @@ def make_backend(store: dist.Store, spec: GroupSpec) -> C.Backend:
         )
     size = len(spec.global_ranks)
     backend = C.Backend(spec.rank, size, spec.timeout)
-    registry.register(backend, dataclasses.replace(spec, can_change=True))
+    connection.register(backend, dataclasses.replace(spec, can_change=True))
     # Sorted, a set of handles keeps the order of the first ranks.
     handle = f"{_PREFIX}{spec.rank:08}:{secrets.token_hex(8)}"
     backend.allow_reconfigure(handle, partial(_reconfigure, backend, store, handle))
