@@ -14,6 +14,14 @@ from optimizers import STRETCH, Run, check_one_step, check_settled, settings_in_
 pytestmark = [pytest.mark.sweep, pytest.mark.transports("shared")]
 
 
+# In a small tensor, one element that rounds to another 8-bit moment is beyond the tolerance.
+SIDES = {"pytorch_optimizer.flashadamw": 64}
+
+
+def in_muon_group(kind, parameters, lr):
+    return kind([{"params": parameters, "use_muon": True, "lr": lr}])
+
+
 def makers():
     import pytorch_optimizer
     import schedulefree
@@ -25,16 +33,16 @@ def makers():
     }
     found["timm.adafactor(lr=None)"] = partial(timm.optim.Adafactor, warmup_init=True)
     for name in pytorch_optimizer.get_supported_optimizers():
-        found[f"pytorch_optimizer.{name}"] = partial(
-            pytorch_optimizer.load_optimizer(name), lr=1e-4
-        )
+        kind = pytorch_optimizer.load_optimizer(name)
+        make = partial(in_muon_group, kind) if "use_muon" in inspect.getsource(kind) else kind
+        found[f"pytorch_optimizer.{name}"] = partial(make, lr=1e-4)
     for name, each in inspect.getmembers(schedulefree, inspect.isclass):
         if issubclass(each, torch.optim.Optimizer):
             found[f"schedulefree.{name}"] = partial(each, lr=1e-4)
     return found
 
 
-def outcome(make, rank):
+def outcome(make, rank, side):
     try:
         plain = Run(make)
         if not torch.stack([plain.step() for _ in range(12)]).any():
@@ -48,7 +56,7 @@ def outcome(make, rank):
             raise
         return "refused"
     try:
-        check_settled(make, rank, settling=96, tolerance=0.06)
+        check_settled(make, rank, settling=96, tolerance=0.06, side=side)
     except AssertionError:
         check_one_step(make, rank, tolerance=0.06)
     momentum = changed.keys() & {"betas", "momentum", "beta1"}
@@ -62,7 +70,7 @@ def test_each_is_stretched_or_refused(rank, package):
     for name, make in makers().items():
         if name.startswith(f"{package}."):
             try:
-                result = outcome(make, rank)
+                result = outcome(make, rank, SIDES.get(name, 4))
             except AssertionError:
                 result = "WRONG"
             outcomes.setdefault(result, []).append(name.removeprefix(f"{package}."))
