@@ -174,6 +174,16 @@ def test_nccls_own_reductions_are_guarded_too(workers, kind):
     workers.run(2, lose_a_peer_of_a_plain_mean, arguments, victim=1, timeout=NEVER)
 
 
+@pytest.mark.ranks(1)
+def test_a_closure_keeps_its_arguments():
+    class LineSearch(torch.optim.SGD):
+        def step(self, closure):
+            return closure(1, backward=False)
+
+    optimizer = LineSearch(new_model().parameters())
+    assert optimizer.step(lambda trial, backward: (trial, backward)) == (1, False)
+
+
 @pytest.mark.ranks(2)
 def test_a_hooked_model_can_be_copied_and_saved_after_its_group_has_ended():
     model = new_model()

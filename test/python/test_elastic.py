@@ -214,6 +214,19 @@ def test_ranks_stay_equal_through_a_dropped_step_and_a_join(rank, lighthouse, na
     assert len(set(everyones(str([v.dtype for state in states for v in state.values()])))) == 1
 
 
+@pytest.mark.ranks(1)
+def test_a_closure_keeps_its_arguments(lighthouse):
+    class LineSearch(torch.optim.SGD):
+        def step(self, closure):
+            return closure(1, backward=False)
+
+    start_alone()
+    model = DistributedDataParallel(Model())
+    optimizer = LineSearch(model.parameters())
+    with Elastic(model, optimizer, lighthouse=lighthouse):
+        assert optimizer.step(lambda trial, backward: (trial, backward)) == (1, False)
+
+
 @pytest.mark.ranks(2)
 def test_a_parameter_outside_the_model_is_shared_too(rank, lighthouse):
     start_alone()

@@ -195,8 +195,8 @@ def _before_step(
 ) -> Arguments | None:
     """A closure holds the backward pass, so the vote follows that."""
 
-    def voting(closure: Closure) -> Any:
-        loss = closure()
+    def voting(closure: Closure, /, *given: Any, **named: Any) -> Any:
+        loss = closure(*given, **named)
         vote()
         return loss
 

@@ -62,7 +62,7 @@ def _before_step(
     return wrap_closure(arguments, keywords, functools.partial(_run_and_confirm, optimizer))
 
 
-def _run_and_confirm(optimizer: Optimizer, closure: Closure) -> Any:
-    loss = closure()
+def _run_and_confirm(optimizer: Optimizer, closure: Closure, /, *given: Any, **named: Any) -> Any:
+    loss = closure(*given, **named)
     confirm_calls(optimizer)
     return loss
