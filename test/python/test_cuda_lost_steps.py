@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from gpus import ON_GPU, use_gpu
 from reference import bits
 from test_optimizer import watch_calls
-from test_waiting import late, release
+from test_waiting import late, release, store
 from torch_adasum import DistributedOptimizer, HookState, adasum_hook, attach
 from training import OPS, nesterov, sgd
 
@@ -172,6 +172,37 @@ def lose_a_peer_of_a_plain_mean(rank, kind):
 def test_nccls_own_reductions_are_guarded_too(workers, kind):
     arguments = {"rank": None, "kind": kind}
     workers.run(2, lose_a_peer_of_a_plain_mean, arguments, victim=1, timeout=NEVER)
+
+
+@pytest.mark.ranks(2, timeout=NEVER)
+@pytest.mark.parametrize("then", ["step", "destroy", "new group"])
+def test_a_step_after_an_abort_raises_unless_the_user_has_moved_on(rank, then):
+    """The abort may come from a thread that watches for hangs, unknown to the loop."""
+    model = new_model()
+    ddp, optimizer = DistributedDataParallel(model), sgd(model.parameters())
+    for _ in range(3):
+        loss_of(ddp).backward()
+        optimizer.step()
+    good = weights(model)
+    dist.barrier()
+    shared = store()
+    if rank == 1:
+        shared.wait(["aborted"])
+        return
+    loss_of(ddp).backward()
+    dist.group.WORLD.abort()
+    shared.set("aborted", "")
+    if then == "step":
+        with pytest.raises(dist.DistBackendError, match="aborted"):
+            optimizer.step()
+    else:
+        optimizer.zero_grad()
+        if then == "destroy":
+            dist.destroy_process_group()
+        else:
+            dist.new_group([0], use_local_synchronization=True)
+    optimizer.step()
+    assert weights(model) == good
 
 
 @pytest.mark.ranks(1)

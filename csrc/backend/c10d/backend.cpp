@@ -61,6 +61,7 @@ void Backend::checkOutsideCallbacks() const {
 void Backend::shutdown() {
   if (!inForkedChild()) {
     close(current().state->timeout());
+    destroyed_ = true;
   }
 }
 

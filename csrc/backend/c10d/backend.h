@@ -68,6 +68,8 @@ class Backend final : public c10d::Backend {
   // Goes on with other members and connections, also after a failure. Unfinished calls fail.
   void replace(Membership membership);
   bool closed() const { return closed_; }
+  // By destroy_process_group(). An abort closes it too.
+  bool destroyed() const { return destroyed_; }
 
   int64_t scratchBytes();
   Lateness::Report lateness() const;
@@ -107,6 +109,7 @@ class Backend final : public c10d::Backend {
   mutable std::mutex mutex_;
   Current current_;
   std::atomic<bool> closed_ = false;
+  std::atomic<bool> destroyed_ = false;
   std::string handle_;
   std::shared_ptr<const Reconfigure> reconfigure_;
   std::map<std::thread::id, Split> lastSplits_;  // by the thread that asked

@@ -185,6 +185,7 @@ void bindBackend(py::module_& module) {
       .def("replace", &Backend::replace, WithoutGil())
       .def_property_readonly("uses_sockets", &Backend::usesSockets)
       .def_property_readonly("closed", &Backend::closed)
+      .def_property_readonly("destroyed", &Backend::destroyed)
       .def_property_readonly("options", &Backend::getBackendOptions);
 }
 

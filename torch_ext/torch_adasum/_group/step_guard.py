@@ -20,26 +20,31 @@ from torch_adasum._native import C
 # Optimizers whose step calls confirm_calls() later, where it waits for the GPU anyway.
 self_confirming: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
-# The backends over NCCL, and whether a step has asked each.
-_asked: weakref.WeakKeyDictionary[C.Backend, bool] = weakref.WeakKeyDictionary()
+# The backends over NCCL that the next step will ask, and those that any step has.
+_watched: weakref.WeakSet[C.Backend] = weakref.WeakSet()
+_asked: weakref.WeakSet[C.Backend] = weakref.WeakSet()
 
 
 def watch(backend: C.Backend) -> None:
     _hear_all_optimizers()
-    _asked.setdefault(backend, False)
+    # Whoever makes a new group has dealt with the end of the earlier ones.
+    _watched.difference_update([each for each in _watched if each.closed])
+    _watched.add(backend)
 
 
 def has_guarded_a_step(backend: C.Backend) -> bool:
-    return _asked.get(backend, False)
+    return backend in _asked
 
 
 @_compat.disable_compiler
 def confirm_calls(optimizer: Optimizer) -> None:
-    """Raises until a group that has failed is destroyed."""
+    """Raises until a group that has failed is destroyed, and once after an abort."""
     if not torch.cuda.is_initialized() or torch.cuda.is_current_stream_capturing():
         return
-    for backend in [each for each in _asked if not each.closed]:
-        _asked[backend] = True
+    for backend in [each for each in _watched if not each.destroyed]:
+        if backend.closed:  # perhaps by another thread's abort(), unknown to the training loop
+            _watched.discard(backend)
+        _asked.add(backend)
         try:
             backend.confirm_calls()
         except dist.DistBackendError:
@@ -56,7 +61,7 @@ def _hear_all_optimizers() -> None:
 def _before_step(
     optimizer: Optimizer, arguments: tuple[Any, ...], keywords: dict[str, Any]
 ) -> Arguments | None:
-    if not _asked or optimizer in self_confirming:
+    if not _watched or optimizer in self_confirming:
         return None
     confirm_calls(optimizer)
     return wrap_closure(arguments, keywords, functools.partial(_run_and_confirm, optimizer))
