@@ -18,7 +18,7 @@ from torch.nn.utils import clip_grad_norm_
 import reference
 from attached import Model, Simulation, adamw, attached_ddp, batch, stretch_of, train, whole
 from test_attach_layouts import mesh_of, shard
-from torch_adasum import attach
+from torch_adasum import adasum_hook, attach
 
 pytestmark = [pytest.mark.transports("shared")]
 
@@ -187,6 +187,23 @@ def test_frozen_tied_and_unused_parameters_and_zero_gradients(rank, size, wrappe
         simulation.step()
         simulation.check(model.parameters(), attachment)
         assert ("adasum/agreement/a.weight" in attachment.stats()) == (step > 0)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("hooked", [False, True], ids=["attach", "hook"])
+def test_layers_that_are_frozen_in_turns_are_reduced(rank, hooked):
+    """As Lightning's toggle_optimizer() has them."""
+    model = DistributedDataParallel(Model(), find_unused_parameters=True)
+    if hooked:
+        model.register_comm_hook(None, adasum_hook)
+    else:
+        attach(model, adamw(model.parameters()))
+    for step, layer in enumerate(2 * [model.module.up, model.module.head]):
+        model.requires_grad_(False).zero_grad()
+        layer.requires_grad_(True)
+        model(batch(rank, step)).backward()
+        reference.assert_same_on_all_ranks(layer.weight.grad)
+        assert sum(each.requires_grad for each in model.parameters()) == 2
 
 
 @pytest.mark.ranks(2)

@@ -85,14 +85,17 @@ class Accumulation:
             bucket = None
         for key, each in zip(keys, parameters, strict=True):
             self._untouched[key] = each, bucket
-            if key not in self._nodes and each.requires_grad:
+            if key not in self._nodes:
                 self._watch(each)
         self._reduced.update(keys)
         earlier = [each for each in parameters if each in self._copies] if self._copies else []
         return {each: self._copies.pop(each) for each in earlier}
 
     def _watch(self, parameter: torch.Tensor) -> None:
-        node = torch.autograd.graph.get_gradient_edge(parameter).node
+        # One that is frozen now keeps its node, and may be thawed before we see it again.
+        is_trained = parameter.requires_grad
+        node = torch.autograd.graph.get_gradient_edge(parameter.requires_grad_()).node
+        parameter.requires_grad_(is_trained)
         node.register_prehook(
             partial(_call, weakref.WeakMethod(self._before_adding), id(parameter))
         )
