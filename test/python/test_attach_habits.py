@@ -94,6 +94,22 @@ def test_batches_count_alike_without_no_sync(rank, size, wrapper):
 
 
 @pytest.mark.ranks(2)
+def test_a_penalty_may_have_a_backward_pass_of_its_own(rank, size):
+    """DDP does not reduce it, but it is the same on all ranks."""
+    model, optimizer, attachment = attached_ddp()
+    simulation = Simulation(size)
+    for step in range(3):
+        optimizer.zero_grad()
+        model(batch(rank, step)).backward()
+        simulation.reduce(lambda model, position, step=step: model(batch(position, step)))
+        for each in (model, simulation.model):
+            sum(weight.abs().sum() for weight in each.parameters()).backward()
+        optimizer.step()
+        simulation.step()
+    simulation.check(model.parameters(), attachment)
+
+
+@pytest.mark.ranks(2)
 @either_wrapper
 def test_a_discarded_gradient_counts_for_nothing(rank, size, wrapper):
     model, optimizer, attachment = prepare(wrapper)

@@ -260,3 +260,25 @@ def test_an_optimizer_that_attach_was_not_given_is_stretched_too(size):
     train(other, adamw(other.parameters()), range(2), position=0)
     Simulation(1).train(range(2)).check(other.parameters())
     assert stretch_of(attachment) == pytest.approx(simulation.stretch)
+
+
+@pytest.mark.ranks(2)
+def test_its_hooks_see_the_users_settings_from_the_first_step():
+    model, _, _ = attached_ddp()
+    optimizer, seen = optim.SGD(model.parameters(), 0.1), []
+    optimizer.register_step_post_hook(lambda *_: seen.append(optimizer.param_groups[0]["lr"]))
+    train(model, optimizer, range(2))
+    assert seen == [0.1, 0.1]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("wrapped_anew", [False, True])
+def test_a_new_optimizer_is_left_alone_once_the_attached_ddp_is_not_in_use(size, wrapped_anew):
+    """As in a second trainer, or when one rank goes on alone."""
+    first, _kept, _ = attached_ddp()
+    model = DistributedDataParallel(first.module) if wrapped_anew else first.module
+    if not wrapped_anew:
+        del first
+    train(model, adamw(model.parameters()), range(2), position=None if wrapped_anew else 0)
+    ranks = size if wrapped_anew else 1
+    Simulation(ranks, tuned_for=ranks).train(range(2)).check(model.parameters())

@@ -104,7 +104,7 @@ def test_other_wrappers_are_refused_by_name(rank, size):
             ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam),
         ),
         ("DeepSpeed", type("DeepSpeedEngine", (nn.Module,), {})(), plain),
-        ("a DistributedOptimizer", model, DistributedOptimizer(plain)),
+        ("a DistributedOptimizer", model, DistributedOptimizer(adamw(Model().parameters()))),
     ]:
         with pytest.raises(TypeError, match=f"does not support {name}"):
             attach(wrapper, optimizer)
@@ -216,6 +216,16 @@ def test_a_gradient_that_ddp_did_not_reduce_is_refused(rank, how):
         for loss in [model(batch(rank, 2)), model(batch(rank, 3))]:
             loss.backward()
     check_refused_step(model, optimizer, "was not reduced by attach.*no_sync")
+
+
+@pytest.mark.ranks(2)
+def test_a_model_that_was_converted_and_back_is_refused(rank):
+    """That takes DDP's hooks off its parameters."""
+    model, optimizer, _ = attached_ddp()
+    train(model, optimizer, range(2))
+    model.float().double().zero_grad()
+    model(batch(rank, 2)).backward()
+    check_refused_step(model, optimizer, "was not reduced by attach.*dtype")
 
 
 @pytest.mark.ranks(2)

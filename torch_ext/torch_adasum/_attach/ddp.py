@@ -1,5 +1,6 @@
 """Takes over the reductions of DistributedDataParallel, also inside `replicate`."""
 
+import weakref
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +16,7 @@ from torch_adasum._attach.channel import MeshChannel
 from torch_adasum._attach.ledger import Norms
 from torch_adasum._attach.part import Part
 from torch_adasum._attach.stretch import Layer
+from torch_adasum._compat import ddps
 from torch_adasum._native import C
 from torch_adasum._reduction import buckets
 from torch_adasum._reduction.accumulation import Accumulation, Earlier
@@ -60,9 +62,8 @@ class DdpPart(Part):
         follow_thawing(self.owner, self.module)
 
     def install(self, channel: MeshChannel, layers: list[Layer]) -> "_Gradients":
-        gradients = _Gradients(
-            dict(zip(self.parameters, layers, strict=True)), Accumulation(self.owner)
-        )
+        by_parameter = dict(zip(self.parameters, layers, strict=True))
+        gradients = _Gradients(by_parameter, Accumulation(self.owner), weakref.ref(self.owner))
         self.owner.register_comm_hook(None, _Hook(channel, gradients))
         return gradients
 
@@ -71,12 +72,19 @@ class DdpPart(Part):
 class _Gradients:
     by_parameter: dict[torch.Tensor, Layer]
     accumulation: Accumulation
+    ddp: "weakref.ref[DistributedDataParallel]"
 
     def layers(self) -> Iterable[tuple[torch.Tensor, Layer]]:
         return self.by_parameter.items()
 
-    def is_reduced(self, parameter: torch.Tensor) -> bool:
-        return self.accumulation.is_reduced(parameter)
+    def is_in_use(self) -> bool:
+        if (ddp := self.ddp()) is None or not _compat.c10d.ranks_of(ddp.process_group):
+            return False
+        return ddps.holding([*self.by_parameter])[-1] is ddp
+
+    def is_reduced(self, parameter: torch.Tensor, is_new: bool) -> bool:
+        own = self.accumulation
+        return own.is_reduced(parameter) and (is_new or own.is_watched(parameter))
 
 
 class _Hook:

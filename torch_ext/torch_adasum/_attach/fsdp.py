@@ -69,7 +69,10 @@ class _Gradients:
     def layers(self) -> Iterable[tuple[torch.Tensor, Layer]]:
         return ((key.sharded_param, layer) for key, layer in self.by_key.items())
 
-    def is_reduced(self, parameter: torch.Tensor) -> bool:
+    def is_in_use(self) -> bool:
+        return True  # FSDP2 cannot be taken off
+
+    def is_reduced(self, parameter: torch.Tensor, is_new: bool) -> bool:
         return True  # FSDP2 keeps a rank's own gradient elsewhere
 
 

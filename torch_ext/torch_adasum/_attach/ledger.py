@@ -5,7 +5,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import compress, islice
 from typing import Protocol
 
 import torch
@@ -17,6 +17,7 @@ from torch_adasum._attach.stretch import Held, Layer, Measurement, measure
 from torch_adasum._collectives import reduce_now
 from torch_adasum._group import step_guard
 from torch_adasum._native import C
+from torch_adasum._optimizer.checksum import checksums
 from torch_adasum._reduction import contents
 
 # Bounds the memory of a model that is never stepped.
@@ -43,8 +44,14 @@ class Gradients(Protocol):
 
     def layers(self) -> Iterable[tuple[torch.Tensor, Layer]]: ...
 
-    def is_reduced(self, parameter: torch.Tensor) -> bool:
-        """False if its gradient may hold something of this rank's alone."""
+    def is_in_use(self) -> bool:
+        """False once their wrapper or its group is gone, or they have a newer wrapper."""
+
+    def is_reduced(self, parameter: torch.Tensor, is_new: bool) -> bool:
+        """False if its gradient may hold something of this rank's alone.
+
+        `is_new` says that the step follows a reduction, which saves a closer look.
+        """
 
 
 @dataclass
@@ -85,6 +92,9 @@ class Ledger:
     def enter(self, optimizer: Optimizer) -> None:
         self._turns.setdefault(optimizer, _Turn())
 
+    def is_in_use(self) -> bool:
+        return any(part.is_in_use() for part in self.parts)
+
     def is_trained_by(self, optimizer: Optimizer) -> bool:
         ours = {id(parameter) for part in self.parts for parameter, _ in part.layers()}
         return any(id(each) in ours for each in parameters_of(optimizer))
@@ -103,10 +113,10 @@ class Ledger:
         """For a step that is about to change weights, and whether a GradScaler skips that."""
         known = {id(p): (part, layer) for part in self.parts for p, layer in part.layers()}
         own = _gradients_of(optimizer)
-        _check_reduced(optimizer, own, known)
+        is_new = self.has_reduced_for(optimizer)
+        self._check_reduced(type(optimizer).__name__, own, known, is_new)
 
         turn, team, used = self._turns[optimizer], [], {}
-        is_new = self.has_reduced_for(optimizer)
         if is_new and turn.shared_in != self._round:
             team = self._team_of(optimizer, known)
             every = [*own, *(each for other in team for each in _gradients_of(other))]
@@ -122,6 +132,39 @@ class Ledger:
             self._turns[other].shared, self._turns[other].shared_in = result, self._round
         turn.round, self._has_stepped = self._round, True
         return result, is_skipped
+
+    def _check_reduced(
+        self,
+        kind: str,
+        gradients: list[tuple[torch.Tensor, torch.Tensor]],
+        known: dict[int, tuple[Gradients, Layer]],
+        is_new: bool,
+    ) -> None:
+        strays = [
+            (known.get(id(p)), gradient)
+            for p, gradient in gradients
+            if id(p) not in known or not known[id(p)][0].is_reduced(p, is_new)
+        ]
+        if strays:  # zeros do no harm, and get_state_dict() takes a step with them
+            strays = [*compress(strays, contents.nonzero([each for _, each in strays]).tolist())]
+        if not strays:
+            return
+        ours = [each for each, _ in strays if each is not None]
+        if len(ours) < len(strays):
+            _refuse_unknown(kind)
+        # A penalty's own backward pass, after the reduction, adds the same on all ranks.
+        parts = {id(part): part for part, _ in ours}.values()
+        may_agree = is_new and all(part.is_in_use() for part in parts)
+        if not (may_agree and self._ranks_agree_on([each for _, each in strays])):
+            _refuse_unreduced(kind, ours[0][1].name)
+
+    def _ranks_agree_on(self, gradients: list[torch.Tensor]) -> bool:
+        if self._backend is None or self.is_split:
+            return False
+        own = sum(sum(checksums([each.to_dense()], {})) for each in gradients) % 2**62
+        bounds = torch.tensor([own, -own], device="cpu")
+        reduce_now(self._backend, bounds, dist.ReduceOp.MAX)
+        return not bounds.sum()
 
     def _team_of(
         self, optimizer: Optimizer, known: dict[int, tuple[Gradients, Layer]]
@@ -175,34 +218,22 @@ def _gradients_of(optimizer: Optimizer) -> list[tuple[torch.Tensor, torch.Tensor
     return [(p, gradient) for p in parameters_of(optimizer) if (gradient := p.grad) is not None]
 
 
-def _check_reduced(
-    optimizer: Optimizer,
-    gradients: list[tuple[torch.Tensor, torch.Tensor]],
-    known: dict[int, tuple[Gradients, Layer]],
-) -> None:
-    strays = [
-        (known[id(p)][1].name if id(p) in known else None, gradient)
-        for p, gradient in gradients
-        if id(p) not in known or not known[id(p)][0].is_reduced(p)
-    ]
-    if strays:  # zeros do no harm, and get_state_dict() takes a step with them
-        flags = contents.nonzero([gradient for _, gradient in strays]).tolist()
-        if names := [name for (name, _), flag in zip(strays, flags, strict=True) if flag]:
-            _refuse_unreduced(type(optimizer).__name__, names[0])
+def _refuse_unknown(kind: str) -> None:
+    raise RuntimeError(
+        f"adasum: this {kind} has a parameter that is not in the attached model, or that DDP or "
+        "FSDP2 ignores, so the ranks would train apart. Wrap the model anew, and attach it. If it "
+        "trains several models, give attach all of them in one nn.ModuleList."
+    )
 
 
-def _refuse_unreduced(kind: str, name: str | None) -> None:
-    """`name` is None for a parameter that attach does not know."""
-    if name is None:
-        raise RuntimeError(
-            f"adasum: this {kind} has a parameter that is not in the attached model, or that DDP "
-            "or FSDP2 ignores, so the ranks would train apart. Wrap the model anew, and attach it."
-        )
+def _refuse_unreduced(kind: str, name: str) -> None:
     raise RuntimeError(
         f"adasum: the gradient of {name} was not reduced by attach, so {kind} must not step. The "
         "last backward pass of a step must follow a forward pass of the attached DDP, outside "
-        "no_sync(). After wrapping the model anew, or thawing layers under a static graph or the "
-        "Python reducer, which needs that, call attach again."
+        "no_sync(), and reach every layer that is not frozen, unless DDP has "
+        "find_unused_parameters=True. After changing the model's device or dtype, or thawing "
+        "layers under a static graph or the Python reducer, wrap it anew. With a new wrapper, call "
+        "attach again."
     )
 
 

@@ -59,7 +59,7 @@ def _adopt_eagerly(optimizer: Optimizer) -> None:
         return
     _ledgers[:] = [each for each in _ledgers if each() is not None]
     for ledger in (each() for each in _ledgers):
-        if ledger is not None and ledger.is_trained_by(optimizer):
+        if ledger is not None and ledger.is_in_use() and ledger.is_trained_by(optimizer):
             if inner_optimizers(optimizer) == [optimizer]:
                 step = _steps[optimizer] = _StretchedStep(optimizer, recipe_for(optimizer), ledger)
                 step.is_stepping = True
@@ -86,6 +86,7 @@ class _StretchedStep:
             optimizer.register_step_pre_hook(self._enter),
             optimizer.register_step_post_hook(self._leave),
         )
+        _compat.optim.make_step_hooks_innermost(optimizer, *self._hooks)  # for a step under way
         self._optimizer = weakref.ref(optimizer)
         step_guard.self_confirming.add(optimizer)
         self._patched_step = vars(optimizer).get("step")  # by a scheduler

@@ -59,6 +59,10 @@ class Accumulation:
         """False if it never was, or if a backward pass has added to its gradient since."""
         return id(parameter) in self._reduced
 
+    def is_watched(self, parameter: torch.Tensor) -> bool:
+        """False after a change of its device or dtype, whose new node has no hook, nor DDP's."""
+        return self._nodes.get(id(parameter)) is _node_of(parameter)
+
     def take_out(self, bucket: Any, parameters: Tensors) -> Earlier:
         """For a hook to call before it reduces. With the Python reducer, `bucket` is a pair."""
         if not _compat.in_backward():  # this rank has left through Join, and gives zeros
@@ -92,10 +96,7 @@ class Accumulation:
         return {each: self._copies.pop(each) for each in earlier}
 
     def _watch(self, parameter: torch.Tensor) -> None:
-        # One that is frozen now keeps its node, and may be thawed before we see it again.
-        is_trained = parameter.requires_grad
-        node = torch.autograd.graph.get_gradient_edge(parameter.requires_grad_()).node
-        parameter.requires_grad_(is_trained)
+        node = _node_of(parameter)
         node.register_prehook(
             partial(_call, weakref.WeakMethod(self._before_adding), id(parameter))
         )
@@ -135,6 +136,15 @@ class Accumulation:
                 if not is_result:
                     del copies[each]
         self._copies |= copies
+
+
+@torch.inference_mode(False)
+def _node_of(parameter: torch.Tensor) -> Any:
+    """Also of one that is frozen, which keeps its node for when it is thawed."""
+    is_trained = parameter.requires_grad
+    node = torch.autograd.graph.get_gradient_edge(parameter.requires_grad_()).node
+    parameter.requires_grad_(is_trained)
+    return node
 
 
 def _call(method: Callable[[], Any], key: int, _: object) -> None:
