@@ -1,5 +1,6 @@
 """What comes before a step: making sure that the reductions on a stream have succeeded."""
 
+import contextlib
 import signal
 import threading
 from datetime import timedelta
@@ -35,8 +36,9 @@ def test_confirming_raises_if_the_comparison_ends_after_the_kernels(rank):
     # The same bytes move, so only the comparison can tell.
     tensor = torch.ones((2, 1) if rank else (1, 2), device="cuda")
     work = dist.all_reduce(tensor, ADASUM, async_op=True)
-    with pytest.raises(dist.DistBackendError):
+    with contextlib.suppress(dist.DistBackendError):  # if the comparison has already ended
         work.wait()
+    with pytest.raises(dist.DistBackendError):
         backend_of(None).confirm_calls()
 
 

@@ -33,4 +33,5 @@ def keep_each_calls_op(is_ours: Callable[[dist.ProcessGroup], bool]) -> None:
 def _same_op(first: Any, second: Any) -> bool:
     """Two PREMUL_SUM ops may have different factors."""
     kinds = [getattr(each, "op", each) for each in (first, second)]
-    return first is second or kinds[0] == kinds[1] != dist.ReduceOp.RedOpType.PREMUL_SUM
+    premultiplied = dist.ReduceOp.RedOpType.PREMUL_SUM  # type: ignore[attr-defined]
+    return first is second or kinds[0] == kinds[1] != premultiplied
