@@ -365,7 +365,7 @@ def test_a_layer_that_is_reduced_more_often_counts_once(rank, size):
 
 @pytest.mark.ranks(2)
 def test_a_step_after_the_group_has_broken_raises_and_moves_nothing(rank):
-    # On a GPU, this is the first moment at which the host can know of a failed reduction.
+    # A loop may have caught the error of a reduction that failed.
     group = dist.new_group()
     model, optimizer, _ = attached_ddp(Linear(), ddp={"process_group": group})
     model(GRADIENT).backward()

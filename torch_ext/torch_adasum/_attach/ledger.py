@@ -195,6 +195,8 @@ class Ledger:
         if self._backend is not None and self.is_split and len(joined):
             reduce_now(self._backend, joined, dist.ReduceOp.MAX)
         step_guard.confirm_calls(optimizer)
+        if unread and device.type == "cpu":  # the loop may have caught the error of backward()
+            unread[-1].backend.throw_if_unusable()
         found_inf = getattr(optimizer, "found_inf", None)  # GradScaler's, for a fused optimizer
         skips = [] if found_inf is None else [found_inf]
         *rest, answers = _to_host([*tables, *skips, joined])
