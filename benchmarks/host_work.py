@@ -63,6 +63,7 @@ def count_steps(method: str, group: dist.ProcessGroup, per_bucket: int) -> Count
         adasum.attach(ddp, torch.optim.SGD(ddp.parameters()))
     steps = []
     for _ in range(3 + STEPS):  # DDP has its final buckets from the second
+        ddp.zero_grad()
         loss = ddp()
         counts()
         loss.backward()
