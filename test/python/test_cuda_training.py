@@ -16,6 +16,7 @@ from gpus import hold_stream, needs_gpu, overwrite_free_memory, use_gpu
 from test_compression_and_insight import reduce
 from test_waiting import late, release
 from torch_adasum import ADASUM, HookState, adasum_hook, attach
+from torch_adasum._reduction.accumulation import Earlier
 from torch_adasum._reduction.channel import Channel
 from training import prepare, sgd, take_step
 
@@ -103,6 +104,22 @@ def test_float16_scales_outlast_a_widening_that_is_held_up(rank):
             channel.start([layers[1]], [layers[1]]).wait()
         torch.cuda.synchronize()
         assert layers[0].tolist() == [1] * 9
+
+
+@needs_gpu
+@pytest.mark.ranks(1)
+def test_an_earlier_result_outlasts_an_addition_that_is_held_up():
+    use_gpu()
+    result, other = torch.ones(1000, device="cuda"), torch.cuda.Stream()
+    earlier = Earlier({result: result + 1}, [result])
+    torch.cuda.synchronize()
+    with torch.cuda.stream(other):
+        hold_stream()
+        earlier.put_back(result)
+    del earlier
+    overwrite_free_memory(result)
+    torch.cuda.synchronize()
+    assert result.eq(3).all()
 
 
 @needs_gpu

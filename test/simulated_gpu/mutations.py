@@ -90,6 +90,11 @@ MUTATIONS = [
         "self._scales.record_stream(torch.cuda.current_stream(self._scales.device))",
         "scales_outlast",
     ),
+    Mutation(
+        "accumulation.py",
+        "copy.record_stream(torch.cuda.current_stream(copy.device))",
+        "earlier_result_outlasts",
+    ),
     Mutation("replica.py", "torch.cuda.synchronize(device)", "dropped_steps_kernels"),
 ]
 
