@@ -84,10 +84,32 @@ def test_and_beside_tensor_parallelism():
     assert stretch_of(attachment) == pytest.approx(Simulation(2).train([0]).stretch)
 
 
+def attached_with(reducer, model=None):
+    with torch._dynamo.config.patch(optimize_ddp=reducer if reducer == "python_reducer" else True):
+        return attached_ddp(model, ddp={"gradient_as_bucket_view": reducer == "bucket views"})
+
+
+any_reducer = pytest.mark.parametrize("reducer", ["buckets", "bucket views", "python_reducer"])
+
+
 @pytest.mark.ranks(2)
+@any_reducer
+def test_a_result_that_was_clipped_is_not_weighed_again(rank, reducer):
+    model, _, _ = attached_with(reducer, Mixed(sparse=False))
+    model(rank).backward()
+    first = [each.clone() for each in gradients_of(model)]
+    for times in (1.5, 1.75):
+        for each in gradients_of(model):
+            each.mul_(0.5)
+        model(rank).backward()
+        torch.testing.assert_close(gradients_of(model), [times * each for each in first])
+
+
+@pytest.mark.ranks(2)
+@any_reducer
 @pytest.mark.parametrize("in_place", [False, True])
-def test_a_ranks_own_values_in_a_gradient_are_reduced(rank, size, in_place):
-    model, optimizer, attachment = attached_ddp()
+def test_a_ranks_own_values_in_a_gradient_are_reduced(rank, size, reducer, in_place):
+    model, optimizer, attachment = attached_with(reducer)
     for step in range(3):
         optimizer.zero_grad(set_to_none=not in_place)
         own = torch.autograd.grad(model.module(batch(rank, step)), list(model.parameters()))

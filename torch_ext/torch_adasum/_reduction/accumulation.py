@@ -17,6 +17,7 @@ import torch
 from torch_adasum import _compat
 from torch_adasum._reduction import contents
 from torch_adasum._reduction.channel import Tensors
+from torch_adasum._reduction.results import Result, ResultInGradient, ResultInViews, places_in
 
 Future = torch.futures.Future[torch.Tensor]
 
@@ -27,9 +28,10 @@ class Earlier:
 
     copies: dict[torch.Tensor, torch.Tensor] = field(default_factory=dict)
     places: Tensors = field(default_factory=list)  # in the bucket, if that is dense
+    keep_sample: Callable[[torch.Tensor], None] | None = None  # of the whole result
 
     def put_back_after(self, reduced: Future) -> Future:
-        if not self.copies:
+        if not self.copies and self.keep_sample is None:
             return reduced
         return reduced.then(lambda done: self.put_back(done.value()))
 
@@ -40,6 +42,8 @@ class Earlier:
             place.add_(copy)
             if copy.is_cuda:  # a future's callback has a stream of its own
                 copy.record_stream(torch.cuda.current_stream(copy.device))
+        if self.keep_sample is not None:
+            self.keep_sample(result)
         return result
 
 
@@ -49,7 +53,7 @@ class Accumulation:
     def __init__(self, ddp: Any) -> None:
         self._ddp = weakref.ref(ddp)
         self._nodes: dict[int, object] = {}  # autograd's, which would else forget their hooks
-        self._untouched: dict[int, tuple[torch.Tensor, Any]] = {}  # with the bucket of its result
+        self._untouched: dict[int, tuple[torch.Tensor, Any]] = {}  # with its result
         self._copies: dict[torch.Tensor, torch.Tensor] = {}
         self._reduced: set[int] = set()
         self._task = -1
@@ -67,28 +71,34 @@ class Accumulation:
         """For a hook to call before it reduces. With the Python reducer, `bucket` is a pair."""
         if not _compat.in_backward():  # this rank has left through Join, and gives zeros
             return Earlier()
+        result = self._result_in(bucket)
+        keep_sample = getattr(result, "keep_sample", None)
         with self._lock:
-            copies = self._note_reduction(bucket, parameters)
+            copies = self._note_reduction(result, parameters)
         if not copies:
-            return Earlier()
+            return Earlier(keep_sample=keep_sample)
         buffer = bucket[0] if isinstance(bucket, tuple) else bucket.buffer()
         if buffer.is_sparse:
             buffer.sub_(*copies.values())
             return Earlier(copies)
-        places = {parameters[0]: buffer} if isinstance(bucket, tuple) else _places(bucket)
+        places = {parameters[0]: buffer} if isinstance(bucket, tuple) else places_in(bucket)
         for each, copy in copies.items():
             places[each].sub_(copy)
-        return Earlier(copies, [places[each] for each in copies])
+        return Earlier(copies, [places[each] for each in copies], keep_sample)
 
-    def _note_reduction(self, bucket: Any, parameters: Tensors) -> dict[torch.Tensor, torch.Tensor]:
+    def _result_in(self, bucket: Any) -> Result | ResultInGradient:
+        if isinstance(bucket, tuple):
+            return ResultInGradient(bucket[1])
+        ddp = self._ddp()
+        return ResultInViews(bucket) if ddp and ddp.gradient_as_bucket_view else Result(bucket)
+
+    def _note_reduction(self, result: Any, parameters: Tensors) -> dict[torch.Tensor, torch.Tensor]:
         self._forget_after_join()
         keys = [*map(id, parameters)]
         if unused := self._untouched.keys() & keys:
             self._copy_results([self._untouched.pop(key) for key in unused])
-        if isinstance(bucket, tuple):  # it has the gradient itself, which must not be kept alive
-            bucket = None
         for key, each in zip(keys, parameters, strict=True):
-            self._untouched[key] = each, bucket
+            self._untouched[key] = each, result
             if key not in self._nodes:
                 self._watch(each)
         self._reduced.update(keys)
@@ -127,14 +137,12 @@ class Accumulation:
             return
         copies = {each: each.grad.detach().clone() for each in kept if each.grad is not None}
         # Clipping only scales a result. Anything else may differ by rank, and must be reduced.
-        places: dict[torch.Tensor, torch.Tensor] = {}
-        for bucket in {id(bucket): bucket for _, bucket in results if bucket}.values():
-            places |= _places(bucket)
-        if dense := [each for each in kept if each in places]:
-            same = contents.are_multiples([copies[p] for p in dense], [places[p] for p in dense])
-            for each, is_result in zip(dense, same, strict=True):
+        distinct = dict.fromkeys(result for _, result in results)
+        if evidence := [each for result in distinct for each in result.evidence(copies)]:
+            owners, now, then = zip(*evidence, strict=True)
+            for each, is_result in zip(owners, contents.are_multiples(now, then), strict=True):
                 if not is_result:
-                    del copies[each]
+                    copies.pop(each, None)
         self._copies |= copies
 
 
@@ -157,22 +165,3 @@ def _with_gradients(parameters: Tensors) -> Tensors:
     gradients = {each: each.grad for each in parameters if each.grad is not None}
     flags = contents.nonzero([*gradients.values()]).tolist() if gradients else []
     return [each for each, flag in zip(gradients, flags, strict=True) if flag]
-
-
-def _places(bucket: Any) -> dict[torch.Tensor, torch.Tensor]:
-    """Where a dense bucket has each gradient, in its parameter's memory format."""
-    buffer, parameters = bucket.buffer(), bucket.parameters()
-    if buffer.is_sparse:
-        return {}
-    if parameters[0].is_complex() and not buffer.is_complex():
-        buffer = torch.view_as_complex(buffer.view(-1, 2))
-    pieces = buffer.split([each.numel() for each in parameters])
-    return {
-        each: piece.as_strided(each.shape, _strides_in_bucket(each))
-        for each, piece in zip(parameters, pieces, strict=True)
-    }
-
-
-def _strides_in_bucket(parameter: torch.Tensor) -> tuple[int, ...]:
-    dense = torch.empty_like(parameter, device="meta")
-    return (dense if dense.stride() == parameter.stride() else dense.contiguous()).stride()

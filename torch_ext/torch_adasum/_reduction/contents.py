@@ -28,7 +28,7 @@ def _is_nonzero(tensor: torch.Tensor) -> bool:
     """The first element or a sample nearly always answers, which saves a pass over memory."""
     if tensor.numel() == 0:
         return False
-    if tensor.as_strided((), ()).item() or _sample(tensor).any():
+    if tensor.as_strided((), ()).item() or sample(tensor).any():
         return True
     return any(map(bool, _reals(tensor).aminmax()))
 
@@ -38,7 +38,7 @@ def are_multiples(these: Sequence[torch.Tensor], those: Sequence[torch.Tensor]) 
     device = these[0].device
     samples = torch.stack(
         [
-            pad_sequence([_sample(each).to(device, torch.float64) for each in side], True)
+            pad_sequence([sample(each).to(device, torch.float64) for each in side], True)
             for side in (these, those)
         ]
     ).cpu()
@@ -57,6 +57,10 @@ def _reals(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
-def _sample(tensor: torch.Tensor) -> torch.Tensor:
+def sample(tensor: torch.Tensor) -> torch.Tensor:
     flat = _reals(tensor.detach()).flatten()
-    return flat[:: len(flat) // _SAMPLE | 1]  # an odd step reaches every column
+    return flat[:: sample_step(len(flat))]
+
+
+def sample_step(elements: int) -> int:
+    return elements // _SAMPLE | 1  # an odd step reaches every column
