@@ -10,7 +10,7 @@ import chains
 import test_order
 from gpus import ON_GPU, hold_stream, slow_side_streams, use_gpu
 from test_waiting import late, release
-from torch_adasum import ADASUM
+from torch_adasum import ADASUM, grouped_all_reduce
 
 pytestmark = [*ON_GPU, pytest.mark.filterwarnings("ignore::FutureWarning")]
 
@@ -58,11 +58,28 @@ def test_each_call_in_the_coalescing_manager_keeps_its_op(rank):
     test_order.mix_ops_in_the_coalescing_manager(rank, "cuda")
 
 
-def in_a_batch(tensor):
+def in_a_batch(*tensors):
     group = dist.group.WORLD
-    group._start_coalescing(tensor.device)
-    group.broadcast([tensor])
-    return group._end_coalescing(tensor.device)
+    group._start_coalescing(tensors[0].device)
+    for each in tensors:
+        group.broadcast([each])
+    return group._end_coalescing(tensors[0].device)
+
+
+@pytest.mark.ranks(2)
+def test_a_batch_does_not_hide_a_call_on_the_memory_between_its_tensors():
+    use_gpu()
+    for _ in range(2):  # the first time, the calls wait while they connect
+        before, between, after = torch.ones(3, 2, 2, device="cuda")
+        with slow_side_streams(50):
+            works = [
+                grouped_all_reduce([between.t()], async_op=True),
+                in_a_batch(before, after),
+                dist.all_reduce(between, async_op=True),
+            ]
+            for work in works:
+                work.wait()
+            assert between.unique().tolist() == [4]
 
 
 def all_reduce(tensor):

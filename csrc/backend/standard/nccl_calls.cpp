@@ -61,6 +61,12 @@ WorkPtr submitToNccl(Engine& engine, Devices& devices, std::vector<HeldCall> bat
     std::ranges::copy(part.outputs, std::back_inserter(whole.outputs));
     links.push_back(linkOf(part, /*batched=*/true));
   }
+  // As one call, it also takes the place of earlier ones on its messages' tensors, and on the
+  // memory between parts of one buffer.
+  if (const c10::StreamGuard guard(batch[0].stream);
+      whole.call.collective() && !devices.accelerator().capturing()) {
+    engine.streamOrder().follow(whole.call, StreamOrder::memoryOf(whole.inputs, whole.outputs));
+  }
   const auto refusal = std::make_shared<std::exception_ptr>();
   whole.makeOn = [batch = std::move(batch), made = std::move(made), refusal](c10d::Backend& nccl) {
     nccl.startCoalescing();
