@@ -174,6 +174,34 @@ def test_nccls_own_reductions_are_guarded_too(workers, kind):
     workers.run(2, lose_a_peer_of_a_plain_mean, arguments, victim=1, timeout=NEVER)
 
 
+def lose_the_next_stage(rank, batched):
+    model = new_model()
+    optimizer, gradient = sgd(model.parameters()), torch.ones(3, 4, device="cuda")
+
+    def receive():
+        message = dist.P2POp(dist.isend if rank else dist.irecv, gradient, 1 - rank)
+        works = dist.batch_isend_irecv([message]) if batched else [message.op(gradient, 1 - rank)]
+        for each in works:
+            each.wait()
+        model.weight.grad = gradient
+
+    receive()
+    optimizer.step()
+    good = weights(model)
+    if rank == 1:
+        die_once_rank_0_has_queued_its_call()
+    receive()
+    release("queued")
+    with pytest.raises(dist.DistBackendError):
+        optimizer.step()
+    assert weights(model) == good
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_gradient_that_a_pipeline_receives_is_guarded_too(workers, batched):
+    workers.run(2, lose_the_next_stage, {"rank": None, "batched": batched}, victim=1, timeout=NEVER)
+
+
 @pytest.mark.ranks(2, timeout=NEVER)
 @pytest.mark.parametrize("then", ["step", "destroy", "new group"])
 def test_a_step_after_an_abort_raises_unless_the_user_has_moved_on(rank, then):

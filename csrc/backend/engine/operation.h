@@ -74,8 +74,13 @@ class Operation {
   // Whether that was last called on `stream`.
   bool blocks(c10::Stream stream) const;
   // Once a stream may use its results, a failure comes too late to stop that.
-  void noteReliedOn() { reliedOn_ = true; }
-  bool reliedOn() const { return reliedOn_ && call_.collective(); }
+  // A message counts only once it is `awaited`, since its peer may post it after the next step.
+  void noteReliedOn(bool awaited = false) {
+    if (awaited || call_.collective()) {
+      reliedOn_ = true;
+    }
+  }
+  bool reliedOn() const { return reliedOn_; }
   // Whether its kernels may still be running, even if it has failed. Asks the device.
   bool holdsUpStream() const;
 

@@ -159,6 +159,8 @@ void Work::synchronize() {
     // Work that passes through the host has nothing on a stream to wait for.
     if (!operation_->usesStream()) {
       blockThread();
+    } else {
+      operation_->noteReliedOn(/*awaited=*/true);
     }
     throwIfFailed();
     operation_->blockCurrentStream();
