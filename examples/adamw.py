@@ -1,4 +1,4 @@
-"""Takes AdamW settings that work on one rank to many: as they are, with attach, and retuned.
+"""Takes a run that was tuned on one rank to many, with nothing retuned.
 
 torchrun --standalone --nproc-per-node 8 examples/adamw.py
 
@@ -10,50 +10,55 @@ import torch.distributed as dist
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import torch_adasum as adasum
 
-EPOCHS, BATCH, HELD_OUT = 2, 4, 357
+STEPS, BATCH, HELD_OUT = 720, 4, 357
 LEARNING_RATE = 0.02  # the best on one rank, of six from 0.005 to 0.08
-FACTORS = (1, 1.5, 2, 3, 4, 8)  # that the mean may try
 
 
-def train(images: torch.Tensor, labels: torch.Tensor, rate: float, attach: bool) -> float:
+def train(
+    images: torch.Tensor, labels: torch.Tensor, ranks: int, steps: int, **settings: object
+) -> tuple[float, adasum.Attachment]:
     """Returns the loss on the held-out images."""
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
-    ddp = DistributedDataParallel(model)
-    optimizer = torch.optim.AdamW(ddp.parameters(), rate)
-    if attach:
-        adasum.attach(ddp, optimizer)
-
     test, rest = torch.randperm(len(images)).split([HELD_OUT, len(images) - HELD_OUT])
-    samples = torch.cat([rest[torch.randperm(len(rest))] for _ in range(EPOCHS)])
-    ranks = dist.get_world_size()
-    batches = samples[: len(samples) // ranks * ranks][dist.get_rank() :: ranks].split(BATCH)
-    decay = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, len(batches))
-    for batch in batches:
+    data = TensorDataset(images[rest], labels[rest])
+    loader = DataLoader(data, BATCH, sampler=DistributedSampler(data, ranks, dist.get_rank()))
+    ddp = DistributedDataParallel(model, process_group=group_of(ranks))
+    optimizer = torch.optim.AdamW(ddp.parameters(), LEARNING_RATE)
+
+    attachment = adasum.attach(ddp, optimizer, **settings)
+    decay = attachment.follow(torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps))
+    for _, (inputs, targets) in attachment.steps(steps, data=loader):
         optimizer.zero_grad()
-        nn.functional.cross_entropy(ddp(images[batch]), labels[batch]).backward()
+        nn.functional.cross_entropy(ddp(inputs), targets).backward()
         optimizer.step()
         decay.step()
-    return nn.functional.cross_entropy(model(images[test]), labels[test]).item()
+    return nn.functional.cross_entropy(model(images[test]), labels[test]).item(), attachment
+
+
+def group_of(ranks: int) -> dist.ProcessGroup | None:
+    return dist.new_group([0], use_local_synchronization=True) if ranks == 1 else None
 
 
 def main() -> None:
     dist.init_process_group("adasum")
-    pixels, digits = load_digits(return_X_y=True)
-    images, labels = torch.tensor(pixels, dtype=torch.float32) / 16, torch.tensor(digits)
-    attached = train(images, labels, LEARNING_RATE, attach=True)
-    means = {n: train(images, labels, n * LEARNING_RATE, attach=False) for n in FACTORS}
-    best = min(means, key=means.__getitem__)
+    ranks, (pixels, digits) = dist.get_world_size(), load_digits(return_X_y=True)
+    data = torch.tensor(pixels, dtype=torch.float32) / 16, torch.tensor(digits)
+    attached, attachment = train(*data, ranks, STEPS, keep="loss")
+    steps = attachment.steps_taken
+    mean, _ = train(*data, ranks, steps, tuned_for=ranks)  # which is plain DDP
     if dist.get_rank() == 0:
-        print(f"AdamW on {dist.get_world_size()} ranks      test loss")
-        print(f"attach, untuned       {attached:.3f}")
-        print(f"mean, untuned         {means[1]:.3f}")
-        print(
-            f"mean, tuned rate      {means[best]:.3f}  ({best}×, the best of {len(means)} runs)\n"
-        )
+        alone, _ = train(*data, 1, STEPS)
+        print(f"{'AdamW, tuned on one rank':26}test loss  steps")
+        print(f"{'1 rank':26}{alone:9.3f}{STEPS:7}")
+        print(f"{f'{ranks} ranks with attach':26}{attached:9.3f}{steps:7}")
+        print(f"{f'{ranks} ranks, plain mean':26}{mean:9.3f}{steps:7}")
+        forecasts = (f"{attachment.forecast(each):.1f}× on {each}" for each in (4, 16, 64))
+        print(f"Forecast of fewer steps: {', '.join(forecasts)} ranks\n")
     dist.destroy_process_group()
 
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "collectives/mesh.h"
 #include "collectives/summary.h"
 #include "kernels/gram.h"
 
@@ -11,21 +12,28 @@ Combination combinationOf(const Reduction& reduction, const Stage& stage) {
   const bool mean = reduction.op == Op::Average || (reduction.op == Op::Adasum && stage.takesMean);
   Combination combination{.op = mean ? Op::Sum : reduction.op,
                           .spreadsNaN = mean && reduction.op == Op::Adasum && stage.last};
+  const bool averages =
+      mean || (reduction.mesh != nullptr && reduction.mesh->rule() == MeshRule::Mean);
   int ranks = 0;
   for (size_t i = 0; i < stage.inputs.size(); ++i) {
     const int merged = stage.inputs[i].ranks;
-    combination.weights[i] = merged == 1 ? reduction.prescale : (mean ? merged : 1);
+    combination.weights[i] = merged == 1 ? reduction.prescale : (averages ? merged : 1);
     ranks += merged;
   }
-  combination.scale = (stage.last ? reduction.postscale : 1) / (mean ? ranks : 1);
+  combination.scale = (stage.last ? reduction.postscale : 1) / (averages ? ranks : 1);
   return combination;
 }
 
 NormSums normSumsOf(const Reduction& reduction, const Stage& stage, int rank) {
   // All sharers have the same dot products, so only one counts them, until all need the total.
-  const bool normalizes = reduction.mesh != nullptr;
-  const bool counts = rank == stage.sharers[0] || (normalizes && stage.last);
-  NormSums sums{counts ? reduction.norms : nullptr, 0, stage.last, normalizes};
+  const bool onMesh = reduction.mesh != nullptr;
+  const bool counts = rank == stage.sharers[0] || (onMesh && stage.last);
+  NormSums sums{.norms = counts ? reduction.norms : nullptr,
+                .result = stage.last,
+                .onMesh = onMesh,
+                .rule = onMesh ? reduction.mesh->rule() : MeshRule::Adasum,
+                .first = stage.first,
+                .spacing = stage.inputs[0].ranks};
   for (size_t i = 0; i < stage.inputs.size(); ++i) {
     sums.inputs |= stage.inputs[i].fresh ? 1U << i : 0;
   }

@@ -31,10 +31,12 @@ void positionsToRanks(Layout& layout, const std::vector<int>& column) {
 
 }  // namespace
 
-Mesh::Mesh(int rank, const std::vector<std::vector<int>>& columns, int shards, int block)
+Mesh::Mesh(int rank, const std::vector<std::vector<int>>& columns, int shards, int block,
+           MeshRule rule)
     : ranks_(static_cast<int>(columns.size() * columns.at(0).size())),
       shards_(shards),
       block_(block),
+      rule_(rule),
       splitsLayers_(columns.size() > 1),
       wide_(route(rank, columns, kMaxInputs)),
       inPairs_(route(rank, columns, 2)) {}

@@ -26,11 +26,13 @@ namespace adasum {
 class Mesh {
  public:
   // `columns` has every rank of the group once, and all its entries have one length.
-  Mesh(int rank, const std::vector<std::vector<int>>& columns, int shards, int block);
+  Mesh(int rank, const std::vector<std::vector<int>>& columns, int shards, int block,
+       MeshRule rule = MeshRule::Adasum);
 
   int ranks() const { return ranks_; }
   int shards() const { return shards_; }
   int block() const { return block_; }
+  MeshRule rule() const { return rule_; }
   bool splitsLayers() const { return splitsLayers_; }
 
   const MeshPlan& plan(DType dtype) const { return routeFor(dtype).plan; }
@@ -53,6 +55,7 @@ class Mesh {
   int ranks_;
   int shards_;
   int block_;
+  MeshRule rule_;
   bool splitsLayers_;
   Route wide_;
   Route inPairs_;

@@ -153,6 +153,7 @@ struct Planner {
       if (std::ranges::count(inputs[i].holders, rank, &Share::rank) > 0) {
         plan.push_back({.inputs = {inputs.begin(), inputs.end()},
                         .own = i,
+                        .first = std::ranges::min(ranksOf(inputs[0].holders)),
                         .owners = result.holders,
                         .sharers = ranksOf(result.holders),
                         .takesMean = takesMean,

@@ -47,6 +47,7 @@ struct Partial {
 struct Stage {
   std::vector<Partial> inputs;  // a single one is only moved to fewer holders
   int own;                      // the input that this rank holds a share of
+  int first = 0;                // the position of the first rank in its inputs
   Layout owners;
   std::vector<int> sharers;  // the ranks that add up their dot products: the owners, at least
   bool takesMean;            // in place of Adasum

@@ -82,15 +82,16 @@ void Schedule::agree(Context& context, const Signature& signature) const {
 }
 
 void Schedule::reduce(Context& context, const Payload& payload, const Reduction& reduction) const {
-  if (reduction.mesh != nullptr && !inOneStage(payload, reduction)) {
+  const Plan& plan = planFor(payload, reduction);
+  const bool alone = reduction.mesh != nullptr ? plan.empty() : size_ == 1;
+  if (reduction.mesh != nullptr && !alone && !inOneStage(payload, reduction)) {
     reduceOnMesh(context, payload, reduction);  // even if empty, since other columns may not be
     return;
   }
   if (payload.size() == 0) {
     return;
   }
-  const Plan& plan = planFor(payload, reduction);
-  if (size_ == 1) {
+  if (alone) {
     if (reduction.prescale != 1 || reduction.postscale != 1) {
       context.device.combine({payload.dtype(), 1, 0, {}, payload.layers()},
                              {.weights = {reduction.prescale}, .scale = reduction.postscale});

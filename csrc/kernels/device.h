@@ -50,20 +50,37 @@ struct GramTable {
   int parts = 1;
 };
 
-// A row of norms: the sum of the inputs' squared norms, and the result's squared norm. A reduction
-// that normalizes also counts the inputs that are not zero.
-enum NormColumn : uint8_t { kOfInputs, kOfResult, kNonzeroInputs };
+// A row of norms. Only a reduction on a mesh has more than the first two.
+enum NormColumn : uint8_t {
+  kOfInputs,  // the sum of the inputs' squared norms
+  kOfResult,  // the result's squared norm
+  kOfSums,    // the first, plus the dot products of the pairs below. So it is never negative.
+  kNonzeroInputs,
+  kPairs,         // the ordered pairs of inputs that meet in a stage, where neither was cut
+  kCuts,          // the inputs that the guard has cut (rule.h)
+  kCutPositions,  // the sum of the positions at which those start
+  kMeshColumns,
+};
 
-ADASUM_SHARED constexpr int normColumns(bool normalizes) {
-  return normalizes ? 3 : 2;
+ADASUM_SHARED constexpr int normColumns(bool onMesh) {
+  return onMesh ? kMeshColumns : kOfSums;
 }
+
+enum class MeshRule : uint8_t {
+  Adasum,
+  Guarded,  // Adasum, after inputs that are far too long have been cut
+  Mean,     // whose inputs are measured as Adasum's are
+};
 
 // On request, Adasum adds to a row of norms for each segment.
 struct NormSums {
   double* norms = nullptr;
   unsigned inputs = 0;  // a bit for each input that counts
   bool result = false;
-  bool normalizes = false;  // the result, by the row as it then stands (rule.h)
+  bool onMesh = false;  // which normalizes the result, by the row as it then stands (rule.h)
+  MeshRule rule = MeshRule::Adasum;
+  int first = 0;  // input i starts at position first + i * spacing
+  int spacing = 1;
 };
 
 struct Copy {

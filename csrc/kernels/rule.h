@@ -62,32 +62,82 @@ ADASUM_SHARED double relativeLength(const double* norms) {
   return squared > 1 && std::isfinite(squared) ? sqrt(squared) : 1;
 }
 
+// An input that is this many times as long as the median one is taken for a fault.
+constexpr double kOutlier = 32;
+
+// The guard. It cuts such inputs to the median's length, and returns a bit for each. Zeros have no
+// say in the median, and of two in the middle the longer counts, so it takes three to cut one.
+ADASUM_SHARED unsigned cutOutliers(const double* gram, int inputs, double* c) {
+  const auto square = [&](int i) { return dot(gram, c, {i, i + 1}, {i, i + 1}); };
+  double median = 0;
+  for (int i = 0; i < inputs; ++i) {
+    int shorterOverLonger = 0;
+    for (int j = 0; j < inputs; ++j) {
+      shorterOverLonger += square(j) == 0 ? 0 : (square(j) < square(i) ? 1 : -1);
+    }
+    median = shorterOverLonger <= 0 ? fmax(median, square(i)) : median;
+  }
+  unsigned cut = 0;
+  for (int i = 0; i < inputs && std::isfinite(gramTrace(gram, inputs)); ++i) {
+    if (square(i) > kOutlier * kOutlier * median) {
+      c[i] *= sqrt(median / square(i));
+      cut |= 1U << i;
+    }
+  }
+  return cut;
+}
+
+// Adds the inputs that count to a row of norms.
+ADASUM_SHARED void measureInputs(const double* gram, int inputs, const double* c, unsigned cut,
+                                 const NormSums& sums, double* norms) {
+  const auto has = [](unsigned bits, int i) { return (bits >> i & 1) != 0; };
+  const int exponent = static_cast<int>(gram[gramProducts(inputs)]);
+  double ofSum = 0;
+  for (int i = 0; i < inputs; ++i) {
+    if (has(cut, i)) {
+      norms[kCuts] += 1;
+      norms[kCutPositions] += sums.first + i * sums.spacing;
+    }
+    if (!has(sums.inputs, i)) {
+      continue;
+    }
+    const double input = ldexp(dot(gram, c, {i, i + 1}, {i, i + 1}), exponent);
+    norms[kOfInputs] += input;
+    if (!sums.onMesh) {
+      continue;
+    }
+    norms[kNonzeroInputs] += input != 0 ? 1 : 0;
+    const unsigned partners = has(cut, i) ? 1U << i : sums.inputs & ~cut;
+    for (int j = 0; j < inputs; ++j) {
+      ofSum += has(partners, j) ? dot(gram, c, {i, i + 1}, {j, j + 1}) : 0;
+      norms[kPairs] += has(partners, j) && j != i ? 1 : 0;
+    }
+  }
+  if (ofSum > 0) {
+    norms[kOfSums] += ldexp(ofSum, exponent);
+  }
+}
+
 // applyTree for one segment's record. Another op keeps its weights, if the segment is finite.
 ADASUM_SHARED void solveSegment(const double* gram, int inputs, int64_t segment, Op op, double* c,
                                 const NormSums& sums) {
-  if (op != Op::Adasum) {
+  double* norms = sums.norms != nullptr && op == Op::Adasum
+                      ? sums.norms + segment * normColumns(sums.onMesh)
+                      : nullptr;
+  const bool guards = op == Op::Adasum && sums.rule == MeshRule::Guarded && inputs > 2;
+  const unsigned cut = guards ? cutOutliers(gram, inputs, c) : 0;
+  if (norms != nullptr) {
+    measureInputs(gram, inputs, c, cut, sums, norms);
+  }
+  if (op != Op::Adasum || sums.rule == MeshRule::Mean) {
     c[0] = std::isfinite(gramTrace(gram, inputs)) ? c[0] : NAN;
     return;
   }
-  if (sums.norms == nullptr) {
-    applyTree(gram, inputs, c);
-    return;
-  }
-  double* norms = sums.norms + segment * normColumns(sums.normalizes);
-  const auto squaredNorm = [&](Subtree part) {
-    return ldexp(dot(gram, c, part, part), static_cast<int>(gram[gramProducts(inputs)]));
-  };
-  for (int i = 0; i < inputs; ++i) {
-    const double input = (sums.inputs >> i & 1) != 0 ? squaredNorm({i, i + 1}) : 0;
-    norms[kOfInputs] += input;
-    if (sums.normalizes && input != 0) {
-      norms[kNonzeroInputs] += 1;
-    }
-  }
   applyTree(gram, inputs, c);
-  if (sums.result) {
-    norms[kOfResult] += squaredNorm({0, inputs});
-    const double length = sums.normalizes ? relativeLength(norms) : 1;
+  if (norms != nullptr && sums.result) {
+    norms[kOfResult] +=
+        ldexp(dot(gram, c, {0, inputs}, {0, inputs}), static_cast<int>(gram[gramProducts(inputs)]));
+    const double length = sums.onMesh ? relativeLength(norms) : 1;
     for (int i = 0; i < inputs; ++i) {
       c[i] /= length;
     }

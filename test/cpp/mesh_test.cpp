@@ -13,6 +13,7 @@ struct MeshShape {
   int positions = 2;
   int shards = 1;
   int block = 1;
+  MeshRule rule = MeshRule::Adasum;
 };
 
 // The definition: blocks' means, their Adasum shard group by shard group, and its length.
@@ -66,7 +67,7 @@ class MeshJob {
       const std::unique_ptr<Device> device =
           cuda ? makeCudaOnHost() : std::make_unique<CpuDevice>();
       Context context(shared ? *shared : inner, *device);
-      const Mesh mesh(rank, columns_, shape_.shards, shape_.block);
+      const Mesh mesh(rank, columns_, shape_.shards, shape_.block, shape_.rule);
       Payload payload(dtype_, shape_.shards);
       for (const int shard : mesh.chunkOrder(dtype_)) {
         for (Array& layer : data[rank]) {
@@ -74,7 +75,7 @@ class MeshJob {
           payload.addLayer(layer.data() + payload.bytes(shard * length), length);
         }
       }
-      norms_[rank].assign(3 * lengths_.size(), 0);
+      norms_[rank].assign(kMeshColumns * lengths_.size(), 0);
       Schedule(Algorithm::Tree, rank, std::vector<int>(network.size()))
           .reduce(context, payload,
                   {.op = Op::Adasum, .norms = norms_[rank].data(), .mesh = &mesh});
@@ -104,10 +105,61 @@ class MeshJob {
       for (int group = 1; group < shape_.positions / shape_.shards; ++group) {
         REQUIRE(result(layer, group) == result(layer, 0));
       }
-      REQUIRE(relativeLength(&norms_[0][3 * layer]) ==
+      REQUIRE(relativeLength(&norms_[0][kMeshColumns * layer]) ==
               Approx(length).epsilon(4 * slack * tolerance(dtype_)));
     }
     REQUIRE(std::ranges::count(norms_, norms_[0]) == network.size());
+  }
+
+  void expectMean() const {
+    for (size_t layer = 0; layer < lengths_.size(); ++layer) {
+      REQUIRE(error(result(layer, 0), mean(inputs_[layer]), inputs_[layer]) <= tolerance(dtype_));
+    }
+    REQUIRE(std::ranges::count(norms_, norms_[0]) == network.size());
+  }
+
+  // Where neighbours meet in stages of `width`.
+  void expectPairs(int width) const {
+    for (size_t layer = 0; layer < lengths_.size(); ++layer) {
+      long double products = 0;
+      int pairs = 0;
+      for (int i = 0; i < shape_.positions; ++i) {
+        for (int j = i / width * width; j < i; ++j) {
+          products += 2 * dot(inputs_[layer][i], inputs_[layer][j]);
+          pairs += 2;
+        }
+      }
+      const double* row = &norms_[0][kMeshColumns * layer];
+      REQUIRE(row[kPairs] == pairs);
+      REQUIRE(row[kOfSums] - row[kOfInputs] == Approx(products).margin(1e-9 * row[kOfInputs]));
+    }
+  }
+
+  // Makes one position's inputs far too long. The reference gets them at their stage's median.
+  void corrupt(int position) {
+    for (size_t layer = 0; layer < lengths_.size(); ++layer) {
+      for (const std::vector<int>& column : columns_) {
+        Array& array = data[column[position]][layer];
+        array = Array(dtype_, mix(1024, array.values(), 0, array.values()));
+      }
+      std::vector<Vector>& inputs = inputs_[layer];
+      const int first = position / kMaxInputs * kMaxInputs;
+      std::vector<long double> squares;
+      for (int i = first; i < std::min(first + kMaxInputs, shape_.positions); ++i) {
+        squares.push_back(dot(inputs[i], inputs[i]) * (i == position ? 1024 * 1024 : 1));
+      }
+      std::erase(squares, 0);
+      std::ranges::sort(squares);
+      Vector& own = inputs[position];
+      own = mix(sqrtl(squares[squares.size() / 2] / dot(own, own)), own, 0, own);
+    }
+  }
+
+  void expectCut(int position) const {
+    for (size_t layer = 0; layer < lengths_.size(); ++layer) {
+      REQUIRE(norms_[0][kMeshColumns * layer + kCuts] == 1);
+      REQUIRE(norms_[0][kMeshColumns * layer + kCutPositions] == position);
+    }
   }
 
   ThreadNetwork network;
@@ -174,6 +226,37 @@ TEST_CASE("on any mesh, each rank gets its shard of the normalized Adasum of who
   MeshJob job(shape, dtype, randomLengths(shape.columns, 50, random));
   job.run();
   job.expect();
+}
+
+TEST_CASE("a mesh measures the pairs that meet in a stage, also where it takes the mean") {
+  const auto [positions, shards, width] = GENERATE(table<int, int, int>(
+      {{2, 1, 8}, {5, 5, 8}, {9, 1, 8}, {10, 1, 8}, {12, 4, 4}, {24, 24, 8}, {70, 1, 8}}));
+  const bool averages = GENERATE(false, true);
+  const int columns = GENERATE(1, 2);
+  const DType dtype = GENERATE(DType::F32, DType::F64);
+  CAPTURE(positions, shards, averages, columns, dtype);
+  const std::vector<int64_t> lengths(columns, 17);
+  MeshJob job({columns, positions, shards, 1, averages ? MeshRule::Mean : MeshRule::Guarded}, dtype,
+              {lengths, lengths});
+  job.run();
+  averages ? job.expectMean() : job.expect();
+  if (dtype == DType::F32) {
+    job.expectPairs(width);
+  }
+}
+
+TEST_CASE("the guard cuts an input that is far too long, and tells its position", "[kernels]") {
+  const auto [positions, shards, bad] =
+      GENERATE(table<int, int, int>({{4, 1, 0}, {5, 5, 3}, {8, 1, 6}, {16, 16, 9}, {24, 1, 23}}));
+  const int columns = GENERATE(1, 2);
+  const DType dtype = GENERATE(DType::F32, DType::BF16);
+  CAPTURE(positions, shards, columns, dtype);
+  const std::vector<int64_t> lengths(columns, 17);
+  MeshJob job({columns, positions, shards, 1, MeshRule::Guarded}, dtype, {lengths, lengths});
+  job.corrupt(bad);
+  job.run(nullptr, /*cuda=*/positions == 4);
+  job.expect();
+  job.expectCut(bad);
 }
 
 TEST_CASE("a mesh works where ranks drop out of later stages, and in batches of layers") {

@@ -1,6 +1,7 @@
 """Runs programs as users do: in processes of their own, from a folder outside the checkout."""
 
 import contextlib
+import importlib
 import multiprocessing
 import os
 import socket
@@ -44,9 +45,13 @@ def python(folder, *arguments, check=True, env=None, launcher=()):
     return result
 
 
-def torchrun(folder, ranks, *arguments, check=True, env=None):
-    """The launcher is forked, which saves it importing torch. Its ranks are new interpreters."""
+def torchrun(folder, ranks, *arguments, check=True, env=None, imports=None):
+    """The launcher is forked, which saves it importing torch. Its ranks are new interpreters.
+
+    With `imports`, the launcher imports those modules and forks its ranks, which saves them that.
+    """
     options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    options += [] if imports is None else ["--run-path", "--start-method=fork"]
     command = [*options, *map(str, arguments)]
 
     def launch():
@@ -57,6 +62,8 @@ def torchrun(folder, ranks, *arguments, check=True, env=None):
         os.dup2(output.fileno(), 1)
         os.dup2(errors.fileno(), 2)
         sys.stdout, sys.stderr = output, errors
+        for name in imports or ():
+            importlib.import_module(name)
         torch.distributed.run.main(command)
 
     with tempfile.TemporaryFile("a+") as output, tempfile.TemporaryFile("a+") as errors:

@@ -120,6 +120,26 @@ def test_a_ranks_own_values_in_a_gradient_are_reduced(rank, size, reducer, in_pl
     Simulation(size).train(range(3)).check(model.parameters(), attachment)
 
 
+@pytest.mark.ranks(2)
+def test_a_ranks_own_values_in_a_sparse_gradient_are_reduced(rank):
+    model, _, _ = attached_ddp(Mixed(sparse=True))
+    model(rank).backward()
+    model.module.table.weight.grad += torch.eye(5, 3, dtype=torch.float64).to_sparse(1) * (1 + rank)
+    model(rank).backward()
+    reference.assert_same_on_all_ranks(model.module.table.weight.grad.to_dense())
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("edit", [torch.Tensor.zero_, torch.Tensor.sin_], ids=["zero", "edit"])
+def test_a_result_that_only_some_ranks_have_kept_is_refused(rank, edit):
+    model, _, _ = attached_ddp()
+    model(batch(rank, 0)).backward()
+    if rank == 1:
+        edit(model.module.up.weight.grad)
+    with pytest.raises((RuntimeError, ValueError), match="adasum"):
+        model(batch(rank, 1)).backward()
+
+
 class Pair(nn.ModuleList):
     def forward(self, gradients):
         return sum(each(g) for each, g in zip(self, gradients, strict=True) if g is not None)

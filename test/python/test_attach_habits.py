@@ -286,16 +286,17 @@ def test_stats(rank):
 
     three = Three({name: torch.ones(2) for name in ("equal", "orthogonal", "zero")})
     model, optimizer, attachment = attached_ddp(three)
-    none_late = {"adasum/late_rank": -1, "adasum/late_share": 0, "adasum/late_seconds": 0}
-    assert attachment.stats() == {"adasum/stretch": 1, "adasum/effective_ranks": 1, **none_late}
+    healthy = {"adasum/late_rank": -1, "adasum/late_share": 0, "adasum/late_seconds": 0}
+    healthy |= {"adasum/cut_rank": -1, "adasum/cut_share": 0}
+    assert attachment.stats() == {"adasum/stretch": 1, "adasum/effective_ranks": 1, **healthy}
     model(rank).backward()
     optimizer.step()
     stretch = (1 + math.sqrt(2)) / 2
     with reference.in_turn(rank):
         assert attachment.stats() == {
             "adasum/stretch": stretch,
-            "adasum/effective_ranks": stretch**2,
-            **none_late,
+            "adasum/effective_ranks": pytest.approx(2 / (1 + 0.5)),  # the correlations are 1 and 0
+            **healthy,
             "adasum/agreement/equal": 1,
             "adasum/agreement/orthogonal": 0,
         }

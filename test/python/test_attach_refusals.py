@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from attached import Model, Simulation, adamw, attached_ddp, batch, train, whole
+from attached import Model, Simulation, adamw, attached_ddp, batch, stretch_of, train, whole
 from test_attach_layouts import mesh_of, shard
 from torch_adasum import DistributedOptimizer, adasum_hook, attach
 
@@ -20,7 +20,8 @@ def check_changes_nothing():
     attachment = attach(model, optimizer, tuned_for=8)
     train(model, optimizer, range(2), position=0)
     Simulation(1).train(range(2)).check(model.parameters(), tolerance=1e-15)
-    assert attachment.stats() == {"adasum/stretch": 1, "adasum/effective_ranks": 1}
+    assert (stretch_of(attachment), attachment.stats()["adasum/effective_ranks"]) == (1, 1)
+    assert (attachment.progress, attachment.steps_taken) == (2, 2)
 
 
 def test_with_no_process_group_it_changes_nothing():
@@ -32,9 +33,9 @@ def test_on_one_rank_it_changes_nothing():
     check_changes_nothing()
 
 
-@pytest.mark.parametrize("tuned_for", [0, -2, 1.5, "two", True, None])
-def test_tuned_for_is_a_whole_number(tuned_for):
-    with pytest.raises(ValueError, match="whole number from 1 up"):
+@pytest.mark.parametrize("tuned_for", [0, -2, "inf", "two", True, None])
+def test_tuned_for_is_a_positive_number(tuned_for):
+    with pytest.raises(ValueError, match="a number above 0"):
         attach(Model(), adamw(Model().parameters()), tuned_for)
 
 
@@ -56,8 +57,10 @@ def test_after_a_refusal_the_model_can_still_be_attached(rank, size):
         attach(model, adamw([*model.parameters(), nn.Parameter(torch.ones(1))]))
     with pytest.raises(TypeError, match="takes torch's optimizers, not Parameter"):
         attach(model, model.parameters())
-    with pytest.raises(ValueError, match=r"tuned_for=2 does not divide the 3 .* \[1, 3\]"):
-        attach(model, optimizer, tuned_for=2)
+    with pytest.raises(ValueError, match=r"keep is 'steps'.*loss.*samples"):
+        attach(model, optimizer, keep="steps")
+    with pytest.raises(ValueError, match=r"same keep, but it is .?loss.? on ranks \[0\]"):
+        attach(model, optimizer, keep="samples" if rank else " Loss")
     with pytest.raises(ValueError, match=r"same tuned_for, but it is 3 on ranks \[0\]; 1 on"):
         attach(model, optimizer, tuned_for=3 if rank == 0 else 1)
     with pytest.raises(ValueError, match="same compression"):

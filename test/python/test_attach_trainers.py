@@ -1,15 +1,30 @@
 import re
 from pathlib import Path
 
+import pytest
+
 from launch import torchrun
+
+TRAINERS = ["lightning", "transformers.trainer"]
+
+
+def run_job(name, folder, ranks, *arguments):
+    """One job has many cases, since importing the trainers takes longer than training."""
+    job = Path(__file__).with_name(name)
+    return torchrun(folder, ranks, job, folder, *arguments, imports=TRAINERS).stdout
 
 
 def test_accelerate_hugging_face_and_lightning(tmp_path):
-    # One job for all, since importing them takes longer than training.
-    result = torchrun(tmp_path, 2, Path(__file__).with_name("trainer_jobs.py"), tmp_path)
-    assert result.stdout.count("all trainers agree") == 2
+    assert run_job("trainer_jobs.py", tmp_path, 2).count("all trainers agree") == 2
 
 
+def test_trainers_follow_the_clock_and_resume_on_other_ranks(tmp_path):
+    for ranks, part in (2, "first"), (3, "second"):
+        output = run_job("trainer_clock_jobs.py", tmp_path, ranks, part)
+        assert output.count("all counts agree") == ranks
+
+
+@pytest.mark.long
 def test_the_example_fine_tunes(tmp_path):
     import transformers
 

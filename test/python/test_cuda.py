@@ -115,7 +115,7 @@ def test_a_mesh_gives_the_shard_and_the_norms_that_the_cpu_gives(rank, transport
     backend = backend_of(dist.new_group(pg_options=Options(transport=transport)))
     mesh, values, results = C.Mesh(rank, [[0, 1, 2, 3]], shards, 1), torch.randn(shards, 101), []
     for rows in values.cuda(), values:
-        norms = rows.new_zeros(2, 3, dtype=torch.float64)
+        norms = rows.new_zeros(2, C.NORM_COLUMNS, dtype=torch.float64)
         backend.reduce_on_mesh(mesh, rows.split(70, 1), [0, 1], norms, False).wait()
         results.append([rows[rank % shards].cpu(), norms.cpu()])
     torch.testing.assert_close(*results)

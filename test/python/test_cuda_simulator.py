@@ -86,5 +86,6 @@ def test_every_stream_wait_has_its_mutation():
     python(ROOT, "test/simulated_gpu/mutations.py", "--check-list")
 
 
+@pytest.mark.long
 def test_the_hosts_work_for_a_bucket_is_within_its_limits():
     assert "attach" in python(ROOT, "benchmarks/host_work.py").stdout

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import reference
 from attached import Model, Simulation, adamw, attached_ddp, batch, whole
+from clocked import ClockedRun
 from gpus import hold_stream, needs_gpu, overwrite_free_memory, use_gpu
 from test_compression_and_insight import reduce
 from test_waiting import late, release
@@ -175,7 +176,7 @@ def test_a_reduction_waits_for_the_gpu_once_and_a_local_step_never(rank):
     assert optimizer.insight()[model[0]] == pytest.approx(1)
 
 
-def attached_on(device, size, shards):
+def attached_on(device, size, shards, **arguments):
     model = Model().to(device)
     if shards is None:
         model = DistributedDataParallel(model)
@@ -184,12 +185,13 @@ def attached_on(device, size, shards):
         fully_shard(model.down, mesh=mesh)
         fully_shard(model, mesh=mesh)
     optimizer = adamw(model.parameters())
-    attach(model, optimizer)
+    attachment = attach(model, optimizer, **arguments)
 
     def step(samples, share=1):
         (share * model(samples)).backward()
         optimizer.step()
         optimizer.zero_grad()
+        return attachment.progress
 
     return model, step
 
@@ -208,10 +210,23 @@ def test_attach_under_ddp_fsdp_and_hsdp(rank, size, device, shards):
 
 @needs_gpu
 @pytest.mark.ranks(2)
+@pytest.mark.parametrize(("shards", "tuned_for"), [(None, 1.5), (2, 2), (2, 3)])
+def test_the_clock(rank, size, shards, tuned_for):
+    use_gpu()
+    model, step = attached_on("cuda", size, shards, tuned_for=tuned_for, keep="loss")
+    expected = ClockedRun(size, tuned_for=tuned_for).run(3)
+    for number in range(len(expected.advances)):
+        progress = step(batch(rank, number).cuda())
+    expected.check([whole(each).cpu() for each in model.parameters()])
+    assert progress == pytest.approx(expected.progress)
+
+
+@needs_gpu
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize("shards", [None, 2])
 def test_an_attached_step_waits_for_the_gpu_once(rank, size, shards):
     use_gpu()
-    _, step = attached_on("cuda", size, shards)
+    _, step = attached_on("cuda", size, shards, keep="loss")
     samples = batch(rank, 0).cuda()
     for _ in range(3):  # DDP rebuilds its buckets on the second
         step(samples)

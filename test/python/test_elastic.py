@@ -306,6 +306,7 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
+@pytest.mark.long
 def test_the_example_survives_rank_0_and_ends_with_the_reference_weights(
     workers, tmp_path, lighthouse
 ):

@@ -322,6 +322,7 @@ def test_a_future_that_found_no_thread_may_be_asked_for_again(rank):
     assert future.wait()[0].item() == 2
 
 
+@pytest.mark.long
 def test_nobody_is_called_missing_when_the_store_goes_with_rank_0(tmp_path, port):
     program = """
         import os, sys, time, torch, torch.distributed as dist
@@ -372,6 +373,7 @@ def test_exit_with_a_call_that_can_never_finish_is_prompt(tmp_path):
     assert "Missing: rank 0" in torchrun(tmp_path, 2, script(tmp_path, program)).stdout
 
 
+@pytest.mark.long
 def test_a_restarted_job_ends_with_the_weights_of_an_undisturbed_one(tmp_path):
     program = """
         import os, signal, torch, torch.distributed as dist, torch_adasum as adasum

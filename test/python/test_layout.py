@@ -14,7 +14,7 @@ def names_in(node):
             return [name], []
         case ast.Attribute(value=ast.Name(id="self"), attr=name, ctx=ast.Store()):
             return [name], []
-        case ast.Attribute(value=ast.Name(id="os")):
+        case ast.Attribute(value=ast.Name(id="os")) | ast.Attribute(attr="_asdict" | "_fields"):
             return [], []
         case ast.Attribute(attr=name):
             return [], [name]
@@ -25,7 +25,7 @@ def names_in(node):
     return [], []
 
 
-def test_torchs_private_names_are_used_in_one_package():
+def test_others_private_names_are_used_in_one_package_for_torch_and_one_for_the_trainers():
     ours, used = set(), {}
     for path in SOURCE.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_bytes())):
@@ -33,4 +33,7 @@ def test_torchs_private_names_are_used_in_one_package():
             ours.update(defines)
             for name in filter(re.compile("_[a-zA-Z]").match, uses):
                 used.setdefault(name, set()).add(path.parent.name)
-    assert {folder for name in used.keys() - ours for folder in used[name]} == {"_compat"}
+    assert {folder for name in used.keys() - ours for folder in used[name]} == {
+        "_compat",
+        "trainers",
+    }

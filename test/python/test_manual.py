@@ -33,7 +33,7 @@ SAMPLES = {
 
 def names_that_samples_use(code):
     model, rank = Model(), dist.get_rank()
-    if "insight()" in code or "load" in code:
+    if "insight()" in code or re.search(r"load(?!er)", code):
         optimizer = adasum.DistributedOptimizer(adamw(model.parameters()), insight=True)
         train(model, optimizer, [0])
     else:

@@ -14,12 +14,14 @@ needs_mpi = pytest.mark.skipif(not mpi.is_built(), reason="this build has no MPI
 
 
 @needs_mpi
+@pytest.mark.long
 def test_the_example_needs_nothing_but_mpirun(tmp_path):
     example = Path(__file__).parents[2] / "examples" / "mpi.py"
     assert "4 ranks: [1.0, 1.0, 1.0, 1.0]" in mpirun(tmp_path, 4, example).stdout
 
 
 @needs_mpi
+@pytest.mark.long
 def test_the_benchmark_runs_under_mpirun(tmp_path):
     words = ["-m", "torch_adasum.bench", "-b", "1M", "-n", "1", "--transport", "MPI"]
     size, _, _, algorithm, *_, wrong, _, _ = (
@@ -30,6 +32,7 @@ def test_the_benchmark_runs_under_mpirun(tmp_path):
 
 @needs_mpi
 @pytest.mark.parametrize("mpi4py_first", [True, False])
+@pytest.mark.long
 def test_env_rendezvous_beside_mpi4py(tmp_path, mpi4py_first, port):
     pytest.importorskip("mpi4py")
     program = f"""
@@ -53,6 +56,7 @@ def test_env_rendezvous_beside_mpi4py(tmp_path, mpi4py_first, port):
 
 @needs_mpi
 @pytest.mark.parametrize("end", ["os.kill(os.getpid(), 9)", "raise ValueError"])
+@pytest.mark.long
 def test_a_rank_that_fails_ends_the_job(tmp_path, end):
     program = f"""
         import os, torch, torch.distributed as dist, torch_adasum as adasum

@@ -41,6 +41,7 @@ def make_calls_and_dump(rank, folder, skips):
 
 
 @pytest.mark.parametrize("skips", [False, True])
+@pytest.mark.long
 def test_torchs_analyser_finds_the_rank_that_skipped_a_call_and_no_other(workers, tmp_path, skips):
     workers.stop()  # a recorder keeps the calls of earlier tests, which differ between workers
     workers.run(3, make_calls_and_dump, {"rank": None, "folder": tmp_path, "skips": skips})

@@ -56,6 +56,7 @@ def test_the_package_describes_its_build(tmp_path):
 
 
 @pytest.mark.parametrize("damage", ["version", "module"])
+@pytest.mark.long
 def test_a_build_that_does_not_fit_says_how_to_rebuild_and_spares_torch(tmp_path, damage):
     package = shutil.copytree(Path(torch_adasum.__file__).parent, tmp_path / "torch_adasum")
     if damage == "version":
@@ -76,6 +77,7 @@ def test_a_build_that_does_not_fit_says_how_to_rebuild_and_spares_torch(tmp_path
     assert f"{sys.executable} -m pip install --force-reinstall" in result.stderr
 
 
+@pytest.mark.long
 def test_the_benchmark_checks_and_reports_every_case(tmp_path):
     words = "-b 4K -e 1M -f 256 -n 1 -w 0 -d BF16 --layers ResNet-50 --separate --json rows.json"
     algorithms = ["tree", "ring", "hierarchical"]
@@ -89,6 +91,7 @@ def test_the_benchmark_checks_and_reports_every_case(tmp_path):
     ]
 
 
+@pytest.mark.long
 def test_the_benchmark_covers_each_collective(tmp_path):
     words = "-c ALL -b 300K -n 1 -w 0 --shared --json rows.json"
     torchrun(tmp_path, 3, "-m", "torch_adasum.bench", *words.split())

@@ -99,6 +99,7 @@ def test_outstanding_collectives_take_a_fixed_number_of_threads(rank):
 
 @pytest.mark.ranks(2)
 @pytest.mark.transports("shared", "mpi")
+@pytest.mark.long
 def test_200_groups_leak_no_threads_descriptors_or_mappings(rank):
     def use_groups(count):
         for _ in range(count):

@@ -177,6 +177,7 @@ def test_so_does_one_whose_rank_0_waits_in_vain(then):
 
 
 @needs_mpi
+@pytest.mark.long
 def test_the_check_blames_no_absent_rank_for_a_slow_connection(tmp_path):
     program = """
         import datetime, time, torch, torch_adasum._diagnosis as diagnosis

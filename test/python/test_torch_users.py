@@ -90,6 +90,7 @@ def test_dtensor_on_a_two_dimensional_mesh():
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.long
 def test_torch_compile(rank, size):
     @torch.compile(backend="aot_eager", fullgraph=True)
     def summed(x):

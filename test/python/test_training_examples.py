@@ -18,7 +18,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
     ],
 )
 def test_the_example_learns(tmp_path, name, insight):
-    output = torchrun(tmp_path, 2, EXAMPLES / f"{name}.py").stdout
+    output = torchrun(tmp_path, 2, EXAMPLES / f"{name}.py", imports=()).stdout
 
     def number_after(label):
         return float(re.search(rf"^{label} +(\S+)", output, re.MULTILINE)[1])
@@ -31,7 +31,7 @@ def test_the_example_learns(tmp_path, name, insight):
 
 def test_the_example_of_local_steps_learns_and_resumes_exactly(tmp_path):
     def loss(*options):
-        output = torchrun(tmp_path, 2, EXAMPLES / "local_steps.py", *options).stdout
+        output = torchrun(tmp_path, 2, EXAMPLES / "local_steps.py", *options, imports=()).stdout
         return float(re.search(r"^loss (\S+)", output, re.MULTILINE)[1])
 
     whole = loss()
@@ -39,7 +39,10 @@ def test_the_example_of_local_steps_learns_and_resumes_exactly(tmp_path):
     assert loss("--checkpoint", "saved") == whole
 
 
-def test_the_demo_of_attach_beats_the_untuned_mean(tmp_path):
-    output = torchrun(tmp_path, 4, EXAMPLES / "adamw.py").stdout
-    attached, mean = map(float, re.findall(r", untuned +(\S+)", output))
+def test_the_demo_of_attach_nears_one_ranks_loss_in_fewer_steps(tmp_path):
+    output = torchrun(tmp_path, 4, EXAMPLES / "adamw.py", imports=["sklearn.datasets"]).stdout
+    rows = [map(float, each) for each in re.findall(r"(?m)  (\d\.\d+) +(\d+)$", output)]
+    (alone, attached, mean), (tuned_steps, steps, _) = zip(*rows, strict=True)
+    assert steps < tuned_steps / 2
+    assert abs(attached - alone) < 0.03
     assert attached < mean < 0.3  # they start near 2.3

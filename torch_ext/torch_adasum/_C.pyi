@@ -47,9 +47,19 @@ class Membership:
         why_no_cuda: str,
     ) -> None: ...
 
+class MeshRule:
+    ADASUM: MeshRule
+    GUARDED: MeshRule
+    MEAN: MeshRule
+
 class Mesh:
     def __init__(
-        self, rank: int, columns: Sequence[Sequence[int]], shards: int, block: int
+        self,
+        rank: int,
+        columns: Sequence[Sequence[int]],
+        shards: int,
+        block: int,
+        rule: MeshRule = ...,
     ) -> None: ...
 
 class Backend(_Backend):
@@ -78,6 +88,7 @@ class Backend(_Backend):
         parameters: Sequence[int],
         norms: torch.Tensor,
         awaited: bool,
+        scale: float = 1.0,
     ) -> dist.Work: ...
     def reduce_bucket(
         self,
@@ -86,6 +97,7 @@ class Backend(_Backend):
         parameters: Sequence[int] = (),
         table: torch.Tensor | None = None,
         first_row: int = 0,
+        scale: float = 1.0,
     ) -> dist.Work: ...
     def scratch_bytes(self) -> int: ...
     def lateness(self) -> tuple[int, float, float]: ...
@@ -103,6 +115,8 @@ class KernelProbe:
     def __init__(self, inputs: Sequence[torch.Tensor], layers: Sequence[int]) -> None: ...
     def dot_products(self) -> None: ...
     def weighted_sum(self) -> None: ...
+
+NORM_COLUMNS: int
 
 def plain_parameters(bucket: dist.GradBucket) -> list[torch.Tensor] | None: ...
 def wait_ahead_of_ddp(work: dist.Work) -> None: ...

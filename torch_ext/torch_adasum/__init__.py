@@ -1,7 +1,7 @@
 """Adasum for torch.distributed: `dist.init_process_group("adasum")`."""
 
 import _torch_adasum_plugin
-from torch_adasum._attach import attach
+from torch_adasum._attach import Attachment, attach
 from torch_adasum._attach.probe import declare_optimizer
 from torch_adasum._collectives import ADASUM, grouped_all_reduce
 from torch_adasum._elastic import Elastic, JobFinished
@@ -11,6 +11,7 @@ from torch_adasum._options import Options
 
 __all__ = [
     "ADASUM",
+    "Attachment",
     "DistributedOptimizer",
     "Elastic",
     "HookState",

@@ -140,4 +140,4 @@ def _prepare(
     if ddp not in _accumulations:
         _accumulations[ddp] = Accumulation(ddp)
         follow_thawing(ddp, ddp)
-    return ddp, channel, _accumulations[ddp].take_out(bucket, parameters)
+    return ddp, channel, _accumulations[ddp].take_out(bucket, parameters, channel.backend)

@@ -1,6 +1,7 @@
 """A group's settings, from fields and environment variables."""
 
 import difflib
+import math
 import os
 import re
 import warnings
@@ -23,7 +24,7 @@ def _one_of(choices: Mapping[str, Any]) -> Parser:
     return parse
 
 
-def _name(*names: str) -> Parser:
+def one_name(*names: str) -> Parser:
     return _one_of({name: name for name in names})
 
 
@@ -37,6 +38,18 @@ def whole_number(setting: str, value: object, least: int = 1) -> int:
     return int(text)
 
 
+def positive_number(setting: str, value: object, or_zero: bool = False) -> float:
+    """Likewise. A whole one is returned as an int."""
+    try:
+        number = float(value.item() if hasattr(value, "item") else str(value))
+    except ValueError:
+        number = math.nan
+    if not (0 < number < math.inf or (or_zero and number == 0)):
+        least = "from 0 up" if or_zero else "above 0"
+        raise ValueError(f"adasum: {setting} is {value!r}, but must be a number {least}")
+    return int(number) if number.is_integer() else number
+
+
 _boolean = _one_of(
     {
         word: truth
@@ -47,8 +60,8 @@ _boolean = _one_of(
 
 # Each setting's parser and default.
 _SETTINGS: dict[str, tuple[Parser, Any]] = {
-    "algorithm": (_name("tree", "ring", "hierarchical"), "tree"),
-    "transport": (_name("auto", "gloo", "nccl", "mpi"), "auto"),
+    "algorithm": (one_name("tree", "ring", "hierarchical"), "tree"),
+    "transport": (one_name("auto", "gloo", "nccl", "mpi"), "auto"),
     "shared_memory": (_boolean, True),
     "ranks_per_node": (whole_number, None),
     "blocking_wait": (_boolean, False),

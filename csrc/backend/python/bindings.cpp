@@ -82,10 +82,12 @@ WorkPtr groupedAllReduce(Backend& backend, py::handle items, py::handle op, py::
 }
 
 WorkPtr reduceOnMesh(Backend& backend, std::shared_ptr<Mesh> mesh, Tensors layers,
-                     std::vector<int64_t> parameters, at::Tensor norms, bool awaited) {
+                     std::vector<int64_t> parameters, at::Tensor norms, bool awaited,
+                     double scale) {
   const py::gil_scoped_release released;
   return backend.groupedAllReduce(std::move(layers),
                                   {.op = kAdasumOp,
+                                   .postscale = scale,
                                    .norms = std::move(norms),
                                    .awaited = awaited,
                                    .onMesh = {std::move(mesh), std::move(parameters)}});
@@ -160,9 +162,13 @@ void bindBackend(py::module_& module) {
            "make_nccl"_a, "split"_a, "node_of_rank"_a, "timeout"_a, "algorithm"_a,
            "blocking_wait"_a, "watchdog"_a, "names_missing"_a, "why_no_cuda"_a);
 
+  py::enum_<MeshRule>(module, "MeshRule")
+      .value("ADASUM", MeshRule::Adasum)
+      .value("GUARDED", MeshRule::Guarded)
+      .value("MEAN", MeshRule::Mean);
   py::class_<Mesh, std::shared_ptr<Mesh>>(module, "Mesh")
-      .def(py::init<int, const std::vector<std::vector<int>>&, int, int>(), "rank"_a, "columns"_a,
-           "shards"_a, "block"_a);
+      .def(py::init<int, const std::vector<std::vector<int>>&, int, int, MeshRule>(), "rank"_a,
+           "columns"_a, "shards"_a, "block"_a, "rule"_a = MeshRule::Adasum);
 
   py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
       .def(py::init<Membership>())
@@ -170,9 +176,10 @@ void bindBackend(py::module_& module) {
       .def("grouped_all_reduce", &groupedAllReduce, "tensors"_a, "op"_a, "prescale"_a = 1.0,
            "postscale"_a = 1.0, "norms"_a = py::none(), "awaited"_a = false)
       .def("reduce_on_mesh", &reduceOnMesh, "mesh"_a, "layers"_a, "parameters"_a, "norms"_a,
-           "awaited"_a)
+           "awaited"_a, "scale"_a = 1.0)
       .def("reduce_bucket", &reduceBucket, "bucket"_a, "mesh"_a = py::none(),
-           "parameters"_a = std::vector<int64_t>(), "table"_a = py::none(), "first_row"_a = 0)
+           "parameters"_a = std::vector<int64_t>(), "table"_a = py::none(), "first_row"_a = 0,
+           "scale"_a = 1.0)
       // Torch calls this on ranks outside a new group. Subgroups connect by themselves.
       .def("perform_nocolor_split", [](Backend&, const py::object&) {})
       .def("scratch_bytes", &Backend::scratchBytes, WithoutGil())
@@ -207,6 +214,7 @@ PYBIND11_MODULE(_C, module) {
   bindWork<BatchWork>(module, "BatchWork");
   bindTransports(module);
   bindBackend(module);
+  module.attr("NORM_COLUMNS") = normColumns(/*onMesh=*/true);
   module.def("plain_parameters", &plainParameters, "bucket"_a);
   module.def("wait_ahead_of_ddp", &waitAheadOfDdp, "work"_a, WithoutGil());
   module.def("checksums", &checksums, "tensors"_a, "copies"_a, WithoutGil());

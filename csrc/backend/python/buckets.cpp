@@ -18,14 +18,14 @@ std::optional<Tensors> plainParameters(const c10d::GradBucket& bucket) {
 
 WorkPtr reduceBucket(Backend& backend, const c10d::GradBucket& bucket, std::shared_ptr<Mesh> mesh,
                      std::vector<int64_t> parameters, const std::optional<at::Tensor>& table,
-                     int64_t firstRow) {
+                     int64_t firstRow, double scale) {
   const c10::IValue buffer =
       torch::jit::toIValue(pybind11::cast(bucket.getBuffer()), c10::PyObjectType::get());
   const pybind11::gil_scoped_release released;
   if (mesh && bucket.getBuffer().is_cpu() && backend.lendsMemory()) {
     moveToSharedHeap(bucket.getBuffer());  // nothing else touches a bucket that is ready
   }
-  GroupedOptions options{.op = kAdasumOp, .futureValue = buffer};
+  GroupedOptions options{.op = kAdasumOp, .postscale = scale, .futureValue = buffer};
   if (table) {
     options.norms = table->narrow(0, firstRow, std::ssize(parameters));
     options.onMesh = {std::move(mesh), std::move(parameters)};

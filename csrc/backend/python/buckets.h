@@ -14,7 +14,7 @@ std::optional<Tensors> plainParameters(const c10d::GradBucket& bucket);
 // mesh, the norms go to the rows of `table` from `firstRow` on.
 WorkPtr reduceBucket(Backend& backend, const c10d::GradBucket& bucket, std::shared_ptr<Mesh> mesh,
                      std::vector<int64_t> parameters, const std::optional<at::Tensor>& table,
-                     int64_t firstRow);
+                     int64_t firstRow, double scale);
 
 // For the last bucket's Work, without the GIL. DDP waits for the future, which neither Ctrl-C can
 // end nor blocking_wait make block. On the CPU, a failure is left to the future.

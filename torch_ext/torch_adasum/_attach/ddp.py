@@ -90,7 +90,7 @@ class _Gradients:
 class _Hook:
     def __init__(self, channel: MeshChannel, gradients: _Gradients) -> None:
         self.__name__ = self.__qualname__ = "torch_adasum.attach"
-        self._channel = channel
+        self._channel, self._ddp = channel, gradients.ddp
         self._layers = gradients.by_parameter
         self._accumulation = gradients.accumulation
         self._held: dict[torch.Tensor, torch.Tensor] = {}
@@ -103,10 +103,17 @@ class _Hook:
         return type(None), ()
 
     def __call__(self, state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        if not self._channel.ledger.clock.in_blocks and _compat.ddp.is_in_join(self._ddp()):
+            raise RuntimeError(
+                "adasum: Join does not work with keep=, or with a tuned_for that does not divide "
+                "the ranks, since the clock of a rank that has left would stop. With "
+                "attachment.steps(total, data=loader), no rank runs out of data."
+            )
         if isinstance(bucket, tuple):
             return self._reduce_gradient(*bucket)
         plain = C.plain_parameters(bucket)
-        earlier = self._accumulation.take_out(bucket, plain or bucket.parameters())
+        replicas = None if self._channel.splits_layers else self._channel.backend
+        earlier = self._accumulation.take_out(bucket, plain or bucket.parameters(), replicas)
         if self._channel.splits_layers:
             return self._reduce_with_last(bucket, earlier)
         if self._channel.compression is None and plain:
@@ -120,7 +127,9 @@ class _Hook:
     def _reduce_gradient(
         self, gradient: torch.Tensor, parameter: torch.Tensor
     ) -> torch.futures.Future[torch.Tensor]:
-        earlier = self._accumulation.take_out((gradient, parameter), [parameter])
+        earlier = self._accumulation.take_out(
+            (gradient, parameter), [parameter], self._channel.backend
+        )
         start = partial(self._start, added=earlier.copies)
         future = buckets.reduce_gradient(gradient, parameter, start)
         earlier.put_back(gradient)  # on this stream, since DDP waits for no future
@@ -134,10 +143,11 @@ class _Hook:
         device = parameters[0].device
         table, first = self._tables.get(device, (None, 0))
         if table is None or first + len(layers) > len(table):
-            table, first = torch.zeros(len(self._layers), 3, dtype=torch.float64, device=device), 0
+            shape = len(self._layers), C.NORM_COLUMNS
+            table, first = torch.zeros(shape, dtype=torch.float64, device=device), 0
         self._tables[device] = table, first + len(layers)
-        numbers = [each.number for each in layers]
-        work = backend.reduce_bucket(bucket, self._channel.mesh, numbers, table, first)
+        numbers, scale = [each.number for each in layers], self._channel.ledger.clock.scale()
+        work = backend.reduce_bucket(bucket, self._channel.mesh, numbers, table, first, scale)
         if _compat.in_backward():
             added = [self._layers[each] for each in earlier.copies]
             self._channel.ledger.record(Norms(layers, table, backend, first, added))

@@ -3,21 +3,22 @@
 import math
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from itertools import compress, islice
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from torch_adasum._attach.stretch import Held, Layer, Measurement, measure
+from torch_adasum._attach.clock import Clock, Pace
+from torch_adasum._attach.gradients import Gradients, check_reduced
+from torch_adasum._attach.stretch import SKIPPED, Held, Layer, Measurement, measure
 from torch_adasum._collectives import reduce_now
 from torch_adasum._group import step_guard
 from torch_adasum._native import C
-from torch_adasum._optimizer.checksum import checksums
 from torch_adasum._reduction import contents
 
 # Bounds the memory of a model that is never stepped.
@@ -38,20 +39,15 @@ class Norms:
     # For each of those, whether this rank's shard of the earlier one had anything but zeros.
     added_to_nonzero: torch.Tensor | None = None
 
+    def rows(self) -> torch.Tensor:
+        return self.table[self.first : self.first + len(self.layers)]
 
-class Gradients(Protocol):
-    """Those of one part of the model."""
 
-    def layers(self) -> Iterable[tuple[torch.Tensor, Layer]]: ...
-
-    def is_in_use(self) -> bool:
-        """False once their wrapper or its group is gone, or they have a newer wrapper."""
-
-    def is_reduced(self, parameter: torch.Tensor, is_new: bool) -> bool:
-        """False if its gradient may hold something of this rank's alone.
-
-        `is_new` says that the step follows a reduction, which saves a closer look.
-        """
+class Step(NamedTuple):
+    measurement: Measurement
+    pace: Pace
+    is_skipped: bool  # by a GradScaler
+    has_reduced: bool  # since its optimizer's last step
 
 
 @dataclass
@@ -66,9 +62,14 @@ class _Turn:
 class Ledger:
     """The wrappers and optimizers keep it alive, and it keeps none of them."""
 
-    def __init__(self, report: Callable[[Measurement], None]) -> None:
-        self.report = report
+    def __init__(self, clock: Clock, report: Callable[[Measurement, list[int]], None]) -> None:
+        self.clock = clock
+        self.leader: Callable[[], Optimizer | None] = lambda: None  # whose steps move the clock
+        self._report = report
+        self._overflows_counted = 0  # of the unread
+        self._latest: Step | None = None
         self.parts: list[Gradients] = []
+        self.ranks: list[int] = []  # by position, unless those are the same
         self.is_split = False  # whether a rank has only a shard of a gradient
         self.before_first_step: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._unread: deque[Norms] = deque(maxlen=_MOST_UNREAD)
@@ -86,10 +87,14 @@ class Ledger:
     def forget(self) -> None:
         self._unread.clear()
         self._held.clear()
+        self._overflows_counted = 0
         self._round, self._has_stepped = 0, True
         self._turns.update({each: _Turn() for each in self._turns})
 
     def enter(self, optimizer: Optimizer) -> None:
+        leader = self.leader()
+        if optimizer not in self._turns and (leader is None or _overlap(leader, optimizer)):
+            self.leader = weakref.ref(optimizer)  # it has replaced that one
         self._turns.setdefault(optimizer, _Turn())
 
     def is_in_use(self) -> bool:
@@ -109,12 +114,41 @@ class Ledger:
         rows = [each.table[each.first + i] for each, i in latest.values()]
         return not all(math.isfinite(sum(row)) for row in _to_host(rows))
 
-    def measure(self, optimizer: Optimizer) -> tuple[Measurement, bool]:
-        """For a step that is about to change weights, and whether a GradScaler skips that."""
+    def count_overflows(self) -> None:
+        """Moves the clock for steps that were skipped. When a rank asks does not change how far."""
+        unread = list(self._unread)
+        self._count_overflows(unread, _to_host([each.rows() for each in unread]))
+
+    def _count_overflows(self, unread: list[Norms], tables: list[list[float]]) -> None:
+        overflows, has_overflowed = 0, False
+        seen: set[Layer] = set()
+        if not all(math.isfinite(sum(table)) for table in tables):
+            for each, table in zip(unread, tables, strict=True):
+                if not seen.isdisjoint({*each.layers} - {*each.added}):  # the next step's
+                    seen, has_overflowed = set(), False
+                seen.update(each.layers)
+                if not has_overflowed and not math.isfinite(sum(table)):
+                    overflows, has_overflowed = overflows + 1, True
+        for _ in range(self._overflows_counted, overflows):
+            self.clock.tick()
+        self._overflows_counted = overflows
+
+    def conclude(self, optimizer: Optimizer, step: Step) -> None:
+        measurement = step.measurement
+        stretched = replace(measurement, stretch=step.pace.stretch)
+        self._report(SKIPPED if step.is_skipped else stretched, self.ranks)
+        # One that is not finite has been counted as an overflow.
+        counts = optimizer is self.leader() and measurement.is_finite
+        if counts and (step.has_reduced or is_real_step(optimizer)):
+            self.clock.tick(step.pace)
+
+    def measure(self, optimizer: Optimizer) -> Step:
+        """For a step that is about to change weights."""
         known = {id(p): (part, layer) for part in self.parts for p, layer in part.layers()}
         own = _gradients_of(optimizer)
         is_new = self.has_reduced_for(optimizer)
-        self._check_reduced(type(optimizer).__name__, own, known, is_new)
+        replicas = None if self.is_split else self._backend
+        check_reduced(type(optimizer).__name__, own, known, is_new, replicas)
 
         turn, team, used = self._turns[optimizer], [], {}
         if is_new and turn.shared_in != self._round:
@@ -127,44 +161,16 @@ class Ledger:
             result = turn.shared
         else:
             flags = zip(used, is_nonzero, strict=True)
-            result = measure({each: self._held.get(each, _NOTHING) for each, f in flags if f})
+            held = {each: self._held.get(each, _NOTHING) for each, f in flags if f}
+            result = measure(held, inputs=math.ceil(self.clock.count_ranks() / self.clock.block))
         for other in team:
             self._turns[other].shared, self._turns[other].shared_in = result, self._round
         turn.round, self._has_stepped = self._round, True
-        return result, is_skipped
-
-    def _check_reduced(
-        self,
-        kind: str,
-        gradients: list[tuple[torch.Tensor, torch.Tensor]],
-        known: dict[int, tuple[Gradients, Layer]],
-        is_new: bool,
-    ) -> None:
-        strays = [
-            (known.get(id(p)), gradient)
-            for p, gradient in gradients
-            if id(p) not in known or not known[id(p)][0].is_reduced(p, is_new)
-        ]
-        if strays:  # zeros do no harm, and get_state_dict() takes a step with them
-            strays = [*compress(strays, contents.nonzero([each for _, each in strays]).tolist())]
-        if not strays:
-            return
-        ours = [each for each, _ in strays if each is not None]
-        if len(ours) < len(strays):
-            _refuse_unknown(kind)
-        # A penalty's own backward pass, after the reduction, adds the same on all ranks.
-        parts = {id(part): part for part, _ in ours}.values()
-        may_agree = is_new and all(part.is_in_use() for part in parts)
-        if not (may_agree and self._ranks_agree_on([each for _, each in strays])):
-            _refuse_unreduced(kind, ours[0][1].name)
-
-    def _ranks_agree_on(self, gradients: list[torch.Tensor]) -> bool:
-        if self._backend is None or self.is_split:
-            return False
-        own = sum(sum(checksums([each.to_dense()], {})) for each in gradients) % 2**62
-        bounds = torch.tensor([own, -own], device="cpu")
-        reduce_now(self._backend, bounds, dist.ReduceOp.MAX)
-        return not bounds.sum()
+        # A team's first step may have moved the clock, and all of its steps have one pace.
+        is_shared = self._latest is not None and self._latest.measurement is result
+        pace = self._latest.pace if self._latest and is_shared else self.clock.pace(result)
+        self._latest = Step(result, pace, is_skipped, is_new)
+        return self._latest
 
     def _team_of(
         self, optimizer: Optimizer, known: dict[int, tuple[Gradients, Layer]]
@@ -187,7 +193,7 @@ class Ledger:
         """Takes in the new norms, with one wait for each GPU. Tells which gradients are nonzero."""
         unread = list(self._unread)
         self._unread.clear()
-        tables = [each.table[each.first : each.first + len(each.layers)] for each in unread]
+        tables = [each.rows() for each in unread]
         flags = [each.added_to_nonzero for each in unread if each.added_to_nonzero is not None]
         flags.append(contents.nonzero(gradients))
         device = tables[0].device if tables else flags[-1].device
@@ -201,14 +207,15 @@ class Ledger:
         skips = [] if found_inf is None else [found_inf]
         *rest, answers = _to_host([*tables, *skips, joined])
 
-        is_nonzero = iter(answers)
+        self._count_overflows(unread, rest[: len(unread)])
+        self._overflows_counted = 0
+        is_nonzero, width = iter(answers), C.NORM_COLUMNS
         for each, table in zip(unread, rest, strict=False):
             asked = each.added_to_nonzero is not None
             added = {layer for layer in each.added if not asked or next(is_nonzero)}
             for i, layer in enumerate(each.layers):
                 before = self._held.get(layer, _NOTHING) if layer in added else _NOTHING
-                of_inputs, of_result, inputs = table[3 * i : 3 * i + 3]
-                self._held[layer] = before.plus(of_inputs, of_result, inputs, layer.elements)
+                self._held[layer] = before.plus(table[width * i : width * (i + 1)], layer.elements)
         return list(is_nonzero), bool(skips and rest[-1][0])
 
 
@@ -216,27 +223,20 @@ def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [each for group in optimizer.param_groups for each in group["params"]]
 
 
+def is_real_step(optimizer: Optimizer) -> bool:
+    """False for that of get_state_dict(), which has zeros for its rate and its gradients."""
+    rates = (group.get("lr") for group in optimizer.param_groups)
+    if any(getattr(each, "is_cuda", False) or each != 0 for each in rates):  # no GPU is waited for
+        return True
+    return bool(contents.nonzero([gradient for _, gradient in _gradients_of(optimizer)]).any())
+
+
+def _overlap(one: Optimizer, other: Optimizer) -> bool:
+    return not {*map(id, parameters_of(one))}.isdisjoint(map(id, parameters_of(other)))
+
+
 def _gradients_of(optimizer: Optimizer) -> list[tuple[torch.Tensor, torch.Tensor]]:
     return [(p, gradient) for p in parameters_of(optimizer) if (gradient := p.grad) is not None]
-
-
-def _refuse_unknown(kind: str) -> None:
-    raise RuntimeError(
-        f"adasum: this {kind} has a parameter that is not in the attached model, or that DDP or "
-        "FSDP2 ignores, so the ranks would train apart. Wrap the model anew, and attach it. If it "
-        "trains several models, give attach all of them in one nn.ModuleList."
-    )
-
-
-def _refuse_unreduced(kind: str, name: str) -> None:
-    raise RuntimeError(
-        f"adasum: the gradient of {name} was not reduced by attach, so {kind} must not step. The "
-        "last backward pass of a step must follow a forward pass of the attached DDP, outside "
-        "no_sync(), and reach every layer that is not frozen, unless DDP has "
-        "find_unused_parameters=True. After changing the model's device or dtype, or thawing "
-        "layers under a static graph or the Python reducer, wrap it anew. With a new wrapper, call "
-        "attach again."
-    )
 
 
 def _to_host(tensors: list[torch.Tensor]) -> list[list[float]]:

@@ -17,9 +17,9 @@ from torch_adasum import _compat
 
 Group = dict[str, Any]
 
-# For each doubling of L, the values that it may take as an exponent where each new number costs.
-_EXPONENTS_FOR_DTENSOR = 16  # which caches a plan for it
-_EXPONENTS_FOR_COMPILER = 2  # which compiles the step anew
+# For each doubling of L, the values that it may take in a setting where each new number costs.
+_VALUES_FOR_DTENSOR = 16  # which caches a plan for it
+_VALUES_FOR_COMPILER = 2  # which compiles the step anew
 # For the buffer of a sum whose terms include the rate, which then weighs them by itself.
 RATE_INSIDE = ""
 
@@ -64,27 +64,33 @@ class Recipe:
             if factor != 1:
                 _change(group, "lr", group["lr"] * factor, restore)
 
+    def scale_decay(self, optimizer: Optimizer, factor: float, restore: ExitStack) -> None:
+        for group in optimizer.param_groups:
+            if isinstance(decay := group.get("weight_decay"), float | int) and decay:
+                _change(group, "weight_decay", decay * self.coarsen(factor, group), restore)
+
     def shorten(self, momentum: Any, stretch: float, group: Group) -> Any:
-        return momentum ** (
-            _rounded(stretch, _EXPONENTS_FOR_DTENSOR) if _is_distributed(group) else stretch
-        )
+        return momentum ** self.coarsen(stretch, group)
+
+    def coarsen(self, number: float, group: Group) -> float:
+        return _rounded(number, _VALUES_FOR_DTENSOR) if _is_distributed(group) else number
 
 
 class Exact(Recipe):
     """For optimizers whose ops DTensor caches without their numbers."""
 
-    def shorten(self, momentum: Any, stretch: float, group: Group) -> Any:
-        return momentum**stretch
+    def coarsen(self, number: float, group: Group) -> float:
+        return number
 
 
 class Compiled(Recipe):
     """For optimizers that compile their own step."""
 
-    def shorten(self, momentum: Any, stretch: float, group: Group) -> Any:
-        return momentum ** _rounded(stretch, _EXPONENTS_FOR_COMPILER)
+    def coarsen(self, number: float, group: Group) -> float:
+        return _rounded(number, _VALUES_FOR_COMPILER)
 
 
-class Adam(Recipe):
+class Adam(Exact):
     """Only its loop over single tensors fills DTensor's cache, and that takes a tensor instead."""
 
     def shorten(self, momentum: Any, stretch: float, group: Group) -> Any:

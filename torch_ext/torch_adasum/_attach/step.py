@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import weakref
+from dataclasses import replace
 from types import MethodType
 from typing import Any
 
@@ -11,10 +12,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from torch_adasum import _compat
 from torch_adasum._attach.checks import check_not_pipelined, inner_optimizers
-from torch_adasum._attach.ledger import Ledger
+from torch_adasum._attach.ledger import Ledger, Step
 from torch_adasum._attach.probe import recipe_for
 from torch_adasum._attach.recipe import Change, Recipe
-from torch_adasum._attach.stretch import SKIPPED, Measurement
 from torch_adasum._closures import Arguments, Closure, wrap_closure
 from torch_adasum._group import step_guard
 
@@ -77,11 +77,11 @@ class _StretchedStep:
     def __init__(self, optimizer: Optimizer, recipe: Recipe, ledger: Ledger) -> None:
         self.ledger = ledger
         self.is_stepping = False
-        self._recipe = recipe
+        self._recipe, self._without_momenta = recipe, replace(recipe, momenta=())
         self._restore = contextlib.ExitStack()
         self._depth = 0  # a subclass's step() may run the hooks again, through its parent's
         self._change: Change | None = None
-        self._measured: tuple[Measurement, bool] | None = None
+        self._measured: Step | None = None
         self._hooks = (
             optimizer.register_step_pre_hook(self._enter),
             optimizer.register_step_post_hook(self._leave),
@@ -138,7 +138,7 @@ class _StretchedStep:
         return wrapped
 
     @_compat.disable_compiler
-    def _leave(self, *_: Any) -> None:
+    def _leave(self, optimizer: Optimizer, *_: Any) -> None:
         self._depth -= 1
         if self._depth > 0:
             return
@@ -147,14 +147,15 @@ class _StretchedStep:
         self.is_stepping = False
         if self._measured is None:  # it has ignored its closure
             return
-        measurement, is_skipped = self._measured
         if change is not None:
-            change.stretch(measurement.stretch)
-        self.ledger.report(SKIPPED if is_skipped else measurement)
+            change.stretch(self._measured.pace.stretch)
+        self.ledger.conclude(optimizer, self._measured)
 
-    def _run_closure(self, optimizer: Optimizer, closure: Closure) -> Any:
+    def _run_closure(
+        self, optimizer: Optimizer, closure: Closure, /, *given: Any, **named: Any
+    ) -> Any:
         self._restore.close()  # an optimizer may call it again
-        loss = closure()
+        loss = closure(*given, **named)
         self._begin(optimizer)
         return loss
 
@@ -164,5 +165,9 @@ class _StretchedStep:
             modules.clear()
         if self._measured is None or self.ledger.has_reduced_for(optimizer):
             self._measured = self.ledger.measure(optimizer)
-        if (stretch := self._measured[0].stretch) != 1:
-            self._recipe.stretch_settings(optimizer, stretch, self._restore)
+        clock, (stretch, advance, _) = self.ledger.clock, self._measured.pace
+        if clock.keep and advance != stretch:  # the weights decay as much as in the tuned run
+            self._recipe.scale_decay(optimizer, advance / stretch, self._restore)
+        if stretch != 1:
+            recipe = self._recipe if clock.shortens_momentum else self._without_momenta
+            recipe.stretch_settings(optimizer, stretch, self._restore)

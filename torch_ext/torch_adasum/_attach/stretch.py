@@ -7,6 +7,7 @@ all ranks, so that unlike processors get the same bits.
 
 import math
 import statistics
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -46,10 +47,13 @@ class Held(NamedTuple):
     reductions: int = 0
     lengths: float = 0.0
     mean_squares: float = 0.0  # not finite if any input was not
+    overlaps: float = 0.0  # two inputs' mean dot product, over the sum of all squared norms
     agreement: float | None = None  # of the latest
+    cuts: tuple[int, ...] = ()  # where the guard cut: a position, or -1 for several
 
-    def plus(self, of_inputs: float, of_result: float, inputs: float, elements: int) -> "Held":
-        """The first three are a row of norms, as NormColumn has it in C++."""
+    def plus(self, row: list[float], elements: int) -> "Held":
+        """A row of norms is as NormColumn has it in C++."""
+        of_inputs, of_result, of_sums, inputs, pairs, cuts, position = row
         if not math.isfinite(of_inputs + of_result):
             return Held(self.reductions + 1, self.lengths, math.nan)
         if of_inputs == 0:
@@ -59,7 +63,9 @@ class Held(NamedTuple):
             self.reductions + 1,
             self.lengths + math.sqrt(squared_length),
             self.mean_squares + of_inputs / inputs / elements,
+            self.overlaps + (min(of_sums / of_inputs, inputs) - 1) / pairs,
             max(0.0, (inputs - squared_length) / (inputs - 1)) if inputs > 1 else None,
+            (*self.cuts, int(position) if cuts == 1 else -1) if cuts else self.cuts,
         )
 
 
@@ -67,6 +73,9 @@ class Held(NamedTuple):
 class Measurement:
     stretch: float = 1.0
     held: Mapping[Layer, Held] = field(default_factory=dict)
+    correlation: float | None = None  # of two inputs of one reduction
+    passes: int = 1
+    is_finite: bool = True
 
     def agreements(self) -> dict[str, float]:
         return {
@@ -75,18 +84,25 @@ class Measurement:
             if held.agreement is not None
         }
 
+    def worst_cut(self) -> tuple[int, float]:
+        """The position that was cut in the most layers, and the share of those."""
+        counts = Counter(position for each in self.held.values() for position in {*each.cuts})
+        position, layers = (counts.most_common(1) or [(-1, 0)])[0]
+        return position, layers / max(len(self.held), 1)
+
 
 SKIPPED = Measurement(stretch=0.0)
 
 
-def measure(held: Mapping[Layer, Held]) -> Measurement:
+def measure(held: Mapping[Layer, Held], inputs: int) -> Measurement:
+    is_finite = all(math.isfinite(each.mean_squares) for each in held.values())
     mean_squares = {
         layer.name: each.mean_squares / each.reductions
         for layer, each in held.items()
         if each.mean_squares > 0
     }
     if not mean_squares:
-        return Measurement(1.0, held)
+        return Measurement(1.0, held, is_finite=is_finite)
     typical = statistics.median_high(mean_squares.values())
 
     def noise_in(layer: Layer) -> float:
@@ -95,9 +111,15 @@ def measure(held: Mapping[Layer, Held]) -> Measurement:
         beside = mean_squares.get(layer.weight, typical)
         return max(typical * layer.noise**2, beside * _SHARE_OF_WEIGHT**2)
 
-    lengths = [
-        each.lengths / each.reductions
-        for layer, each in held.items()
-        if mean_squares.get(layer.name, -1) >= noise_in(layer)
+    counted = [
+        each for layer, each in held.items() if mean_squares.get(layer.name, -1) >= noise_in(layer)
     ]
-    return Measurement(statistics.fmean(lengths) if lengths else 1.0, held)
+    if not counted:
+        return Measurement(1.0, held, is_finite=is_finite)
+    return Measurement(
+        statistics.fmean([each.lengths / each.reductions for each in counted]),
+        held,
+        inputs * statistics.fmean([each.overlaps / each.reductions for each in counted]),
+        statistics.median_high([each.reductions for each in counted]),
+        is_finite,
+    )

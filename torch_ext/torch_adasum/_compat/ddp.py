@@ -51,6 +51,10 @@ def replace_reducer(ddp: Any) -> None:
         ddp._register_builtin_comm_hook(getattr(dist.BuiltinCommHookType, name.split(".")[-1]))
 
 
+def is_in_join(ddp: Any) -> bool:
+    return ddp is not None and bool(ddp._join_config.enable)
+
+
 def take_end_of_join(ddp: Any) -> bool:
     """True once after each Join, whose end leaves this attribute and never reads it again."""
     return vars(ddp).pop("_authoritative_rank", None) is not None

@@ -43,3 +43,8 @@ def runs_step_hooks(optimizer: Optimizer) -> bool:
 def make_step_hooks_innermost(optimizer: Any, pre: Any, post: Any) -> None:
     optimizer._optimizer_step_pre_hooks.move_to_end(pre.id)
     optimizer._optimizer_step_post_hooks.move_to_end(post.id, last=False)
+
+
+def first_in_chain(scheduler: Any) -> Any:
+    """A ChainedScheduler keeps no count of its own."""
+    return scheduler._schedulers[0]

@@ -137,7 +137,8 @@ class Replica:
         return [_ModelState(self._model), self._others(), *map(WholeState, self._optimizers)]
 
     def _small_parts(self) -> list[Any]:
-        return [*map(GroupSettings, self._optimizers), *self._state.values()]
+        clocks = _attach.clocks_of(self._optimizers)
+        return [*map(GroupSettings, self._optimizers), *self._state.values(), *clocks]
 
     def drop_step(self) -> None:
         """Once the group has let go of the gradients."""

@@ -15,7 +15,7 @@ from torch_adasum._native import C, why_no_cuda
 from torch_adasum._options import Options
 
 # Goes up when the messages, the shared segment or the order of sums change.
-_PROTOCOL = 5
+_PROTOCOL = 6
 
 
 def build(store: dist.Store, spec: GroupSpec) -> C.Backend:

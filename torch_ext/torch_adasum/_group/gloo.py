@@ -23,7 +23,8 @@ def connect(
     before = set(os.listdir(_THREADS))
     with starting("Gloo's threads"), sockets.keep_new_connections():
         settings = options(_devices(), timeout)
-        gloo = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, len(hosts), settings)
+        own = dist.PrefixStore("gloo", store)
+        gloo: Any = dist.ProcessGroupGloo(own, rank, len(hosts), settings)
     gloo.barrier().wait()  # or a rank that closes at once would fail a peer that still connects
     for thread in set(os.listdir(_THREADS)) - before:
         _keep_from_preempting(_THREADS / thread)

@@ -15,6 +15,8 @@ from typing import Any
 import torch
 
 from torch_adasum import _compat
+from torch_adasum._collectives import ADASUM
+from torch_adasum._native import C
 from torch_adasum._reduction import contents
 from torch_adasum._reduction.channel import Tensors
 from torch_adasum._reduction.results import Result, ResultInGradient, ResultInViews, places_in
@@ -37,8 +39,8 @@ class Earlier:
 
     def put_back(self, result: torch.Tensor) -> torch.Tensor:
         if result.is_sparse:
-            return sum(self.copies.values(), result)
-        for place, copy in zip(self.places, self.copies.values(), strict=True):
+            result = sum(self.copies.values(), result)
+        for place, copy in zip(self.places, self.copies.values(), strict=not result.is_sparse):
             place.add_(copy)
             if copy.is_cuda:  # a future's callback has a stream of its own
                 copy.record_stream(torch.cuda.current_stream(copy.device))
@@ -67,28 +69,35 @@ class Accumulation:
         """False after a change of its device or dtype, whose new node has no hook, nor DDP's."""
         return self._nodes.get(id(parameter)) is _node_of(parameter)
 
-    def take_out(self, bucket: Any, parameters: Tensors) -> Earlier:
-        """For a hook to call before it reduces. With the Python reducer, `bucket` is a pair."""
+    def take_out(self, bucket: Any, parameters: Tensors, replicas: C.Backend | None) -> Earlier:
+        """For a hook to call before it reduces. With the Python reducer, `bucket` is a pair.
+
+        `replicas` are ranks that all have this bucket.
+        """
         if not _compat.in_backward():  # this rank has left through Join, and gives zeros
             return Earlier()
-        result = self._result_in(bucket)
+        result = self._result_in(bucket, parameters[0])
         keep_sample = getattr(result, "keep_sample", None)
         with self._lock:
             copies = self._note_reduction(result, parameters)
         if not copies:
             return Earlier(keep_sample=keep_sample)
         buffer = bucket[0] if isinstance(bucket, tuple) else bucket.buffer()
+        if replicas is not None and not _compat.ddp.is_in_join(self._ddp()):
+            # Ranks that had kept other results would drift apart. Their calls now differ, and fail.
+            count = torch.zeros(len(copies), device=buffer.device)
+            replicas.grouped_all_reduce([count], ADASUM).wait()
         if buffer.is_sparse:
             buffer.sub_(*copies.values())
-            return Earlier(copies)
+            return Earlier(copies, [], keep_sample)
         places = {parameters[0]: buffer} if isinstance(bucket, tuple) else places_in(bucket)
         for each, copy in copies.items():
             places[each].sub_(copy)
         return Earlier(copies, [places[each] for each in copies], keep_sample)
 
-    def _result_in(self, bucket: Any) -> Result | ResultInGradient:
-        if isinstance(bucket, tuple):
-            return ResultInGradient(bucket[1])
+    def _result_in(self, bucket: Any, first: torch.Tensor) -> Result | ResultInGradient:
+        if isinstance(bucket, tuple) or (first.grad is not None and first.grad.is_sparse):
+            return ResultInGradient(first)
         ddp = self._ddp()
         return ResultInViews(bucket) if ddp and ddp.gradient_as_bucket_view else Result(bucket)
 

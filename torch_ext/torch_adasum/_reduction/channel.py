@@ -35,9 +35,11 @@ class Reduction:
 
 
 @functools.cache
-def one_column(rank: int, size: int, block: int = 1) -> C.Mesh:
+def one_column(
+    rank: int, size: int, block: int = 1, rule: C.MeshRule = C.MeshRule.ADASUM
+) -> C.Mesh:
     """Only a reduction on a mesh normalizes."""
-    return C.Mesh(rank, [list(range(size))], 1, block)
+    return C.Mesh(rank, [list(range(size))], 1, block, rule)
 
 
 @pickled_in("torch_adasum._channel")
@@ -98,7 +100,8 @@ class Channel:
         if self.compression is not None and is_narrower(self.compression, layers[0].dtype):
             compressed = Compressed(layers, self.compression)
         if self.normalize or insight is not None:
-            norms = layers[0].new_zeros(len(layers), 2 + self.normalize, dtype=torch.float64)
+            columns = C.NORM_COLUMNS if self.normalize else 2
+            norms = layers[0].new_zeros(len(layers), columns, dtype=torch.float64)
         with compressed.narrowed(backend) if compressed else contextlib.nullcontext(layers) as wire:
             if self.normalize and norms is not None:
                 mesh = one_column(backend.rank(), backend.size())

@@ -36,12 +36,8 @@ def _is_nonzero(tensor: torch.Tensor) -> bool:
 def are_multiples(these: Sequence[torch.Tensor], those: Sequence[torch.Tensor]) -> list[bool]:
     """Whether each of these is its counterpart times a positive factor, as far as a sample says."""
     device = these[0].device
-    samples = torch.stack(
-        [
-            pad_sequence([sample(each).to(device, torch.float64) for each in side], True)
-            for side in (these, those)
-        ]
-    ).cpu()
+    rows = [sample(each).to(device, torch.float64) for each in (*these, *those)]
+    samples = pad_sequence(rows, batch_first=True).cpu().unflatten(0, (2, -1))
     peaks = samples.abs().amax(2)
     ours, theirs = (samples / peaks[..., None]).nan_to_num()
     slack = peaks.new_tensor([8 * torch.finfo(each.dtype).eps for each in these])
@@ -58,7 +54,7 @@ def _reals(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def sample(tensor: torch.Tensor) -> torch.Tensor:
-    flat = _reals(tensor.detach()).flatten()
+    flat = _reals((tensor.coalesce().values() if tensor.is_sparse else tensor).detach()).flatten()
     return flat[:: sample_step(len(flat))]
 
 

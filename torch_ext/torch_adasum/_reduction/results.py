@@ -49,7 +49,7 @@ class ResultInViews(Result):
 
 
 class ResultInGradient:
-    """The Python reducer has no bucket, and the gradient itself must not be kept alive."""
+    """The Python reducer's and sparse ones have no buffer, and must not be kept alive."""
 
     def __init__(self, parameter: torch.Tensor) -> None:
         self._parameter = parameter

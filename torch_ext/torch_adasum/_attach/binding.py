@@ -1,0 +1,179 @@
+"""Takes over a model's reductions and its optimizers' steps."""
+
+import logging
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from torch_adasum._attach import alone, step
+from torch_adasum._attach.checks import (
+    check_data_parallel,
+    check_model,
+    check_not_pipelined,
+    check_ownership,
+    inner_optimizers,
+)
+from torch_adasum._attach.clock import Clock, RunningClock
+from torch_adasum._attach.gradients import Gradients
+from torch_adasum._attach.ledger import Ledger
+from torch_adasum._attach.mesh import Settings, connect
+from torch_adasum._attach.model import find_parts, names_of
+from torch_adasum._attach.part import Part
+from torch_adasum._attach.stretch import Layer, Measurement
+from torch_adasum._group.registry import backend_of, is_adasum, world_can_change
+from torch_adasum._native import C
+
+_log = logging.getLogger("torch_adasum")
+
+# Each optimizer, DDP module and group of FSDP's parameters that has been attached.
+_bound: "weakref.WeakKeyDictionary[Any, Binding]" = weakref.WeakKeyDictionary()
+
+
+@dataclass(eq=False)
+class Binding:
+    """It holds the model weakly, so that an attachment that is kept for its stats does too."""
+
+    settings: Settings
+
+    def __post_init__(self) -> None:
+        self.clock = Clock(self.settings.tuned_for, self.settings.keep)
+        self.ledger: Callable[[], Ledger | None] = lambda: None
+        self.backend: C.Backend | None = None
+        self.latest = Measurement()
+        self._gradients: weakref.WeakKeyDictionary[Any, Gradients] = weakref.WeakKeyDictionary()
+        self._layer_count = 0
+        self.cut = -1, 0.0  # by the guard in the latest step: a rank, and a share of the parameters
+        self._named: set[int] = set()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Lightning's ddp_spawn copies the trainer to its ranks, before anything is bound."""
+        return Binding, (self.settings,)
+
+    def current_clock(self) -> Clock:
+        if ledger := self.ledger():
+            ledger.count_overflows()  # a GradScaler does not even call step() for those
+        return self.clock
+
+    def bind(self, model: object, given: list[object]) -> None:
+        """A trainer calls this each time it trains, with a model and optimizers new or old."""
+        earlier = _bound.get(given[0]) if isinstance(given[0], Optimizer) else None
+        if earlier is not None and earlier.settings == self.settings:  # for a new wrapper
+            self.clock = earlier.clock
+        is_alone = not world_can_change() and not (
+            dist.is_initialized() and dist.get_world_size() > 1
+        )
+        if is_alone and (self.settings.keep is None or self.settings.tuned_for == 1):
+            alone.count_steps(given[0], self.clock)
+        else:
+            self._bind(check_model(model), given, is_alone)
+        if isinstance(given[0], Optimizer):
+            _bound[given[0]] = self
+
+    def _bind(self, model: nn.Module, given: list[object], is_alone: bool) -> None:
+        optimizers = [inner for each in given for inner in inner_optimizers(each)]
+        parts, names = find_parts(model), names_of(model)
+        owners = [part.owner for part in parts] or [model]
+        if parts or not is_alone:
+            check_data_parallel(parts)
+            check_ownership(optimizers, parts, names)
+        if any(_bound.get(each, self) is not self for each in owners):
+            raise RuntimeError(
+                "adasum: this model is already attached. Call attach once; it finds optimizers "
+                "that are made later by itself."
+            )
+        check_not_pipelined(set(model.modules()))
+        stretches = not self.settings.is_plain(len(parts[0].column) if parts else 1)
+        recipes = step.prepare(optimizers) if stretches else {}
+
+        ledger = self.ledger() or Ledger(self.clock, self._report)
+        if fresh := [part for part in parts if part.owner not in _bound]:
+            self._take_over(fresh, names, ledger)
+        elif not parts and model not in _bound:
+            self._gradients[model] = alone.ScaledGradients(model, self.clock.scale())
+            _bound[model] = self
+        self.ledger = weakref.ref(ledger)
+        ledger.parts = [self._gradients[each] for each in owners if each in self._gradients]
+        if stretches:
+            ledger.before_first_step.update(model.modules())
+            ledger.leader = weakref.ref(optimizers[0])
+            step.stretch_steps(ledger, recipes)
+            for wrapper in given:
+                _refresh_wrapper(wrapper)
+            self._announce()
+        else:
+            alone.count_steps(given[0], self.clock)
+        _bound.update(dict.fromkeys([*given, *optimizers], self))
+
+    def _take_over(self, parts: list[Part], names: dict[torch.Tensor, str], ledger: Ledger) -> None:
+        for part in parts:
+            part.check()
+        channels = connect(parts, names, self.settings, ledger)
+        group = channels[0].group if channels[0] else parts[0].group
+        self.backend = backend_of(group) if is_adasum(group) else None
+        first_layers: dict[nn.Module, int] = {}  # which number the models
+        for part, channel in zip(parts, channels, strict=True):
+            model = first_layers.setdefault(part.model, self._layer_count)
+            layers = [
+                Layer.of(each, number, names.get(each, f"parameter {number}"), model)
+                for number, each in enumerate(part.parameters, self._layer_count)
+            ]
+            self._layer_count += len(layers)
+            if channel is not None:
+                self._gradients[part.owner] = part.install(channel, layers)
+            if not world_can_change():  # a rank that joins later would have other buckets
+                part.follow_thawing()
+            _bound[part.owner] = self
+
+    def _report(self, measurement: Measurement, ranks: list[int]) -> None:
+        position, share = measurement.worst_cut()
+        rank = ranks[position] if ranks and position >= 0 else position
+        self.latest, self.cut = measurement, (rank, share)
+        if share > 0.5 and rank not in self._named and _is_first_process():
+            self._named.add(rank)
+            _log.warning(
+                "adasum: the gradient of %s was far longer than the others in step %d, and was cut "
+                "to their length. If stats() keeps naming it, check its data and its device.",
+                *(f"rank {rank}" if rank >= 0 else "several ranks", self.clock.now.steps_taken + 1),
+            )
+
+    def _announce(self) -> None:
+        """Loudly, since many scripts already scale their rate or divide their accumulation."""
+        ranks, keep = self.clock.count_ranks(), self.settings.keep
+        if ranks != self.settings.tuned_for and not world_can_change() and _is_first_process():
+            _log.warning(
+                "adasum: %d rank%s, so %.3g times the tuned run's batch if each rank's is "
+                "unchanged. Scaling %s. Do not also scale the rate or divide the accumulation.",
+                *(ranks, "s" * (ranks > 1), ranks / self.settings.tuned_for),
+                f"the step and the clock, to keep the {keep}" if keep else "the step, and no count",
+            )
+
+
+def _is_first_process() -> bool:
+    return not dist.is_initialized() or dist.get_rank() == 0
+
+
+def _refresh_wrapper(optimizer: Any) -> None:
+    """With a GradScaler, Accelerate keeps the step() that it found. Unpickling takes it anew."""
+    if type(optimizer).__name__ == "AcceleratedOptimizer":
+        optimizer.__setstate__({})
+
+
+def settings_of(optimizer: Optimizer) -> Settings | None:
+    return _bound[optimizer].settings if optimizer in _bound else None
+
+
+def clocks_of(optimizers: Iterable[Optimizer]) -> list[RunningClock]:
+    clocks = {_bound[each].clock: None for each in optimizers if each in _bound}
+    return [*map(RunningClock, clocks)]
+
+
+def forget_reductions(optimizer: Optimizer) -> None:
+    """They would count in the next stretch on the old ranks, and not on a new one."""
+    if optimizer in _bound and (ledger := _bound[optimizer].ledger()):
+        ledger.forget()

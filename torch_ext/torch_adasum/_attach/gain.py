@@ -1,0 +1,52 @@
+"""What more ranks are worth, from how alike their gradients are.
+
+The *gain* of k ranks is how many of one rank's steps theirs is worth. It is AdaScale's (Johnson et
+al., 2020), from a correlation that is taken layer by layer.
+"""
+
+import math
+from typing import NamedTuple
+
+from torch_adasum._attach.stretch import Measurement
+
+_SMOOTHING = 0.75
+
+
+def gain(ranks: float, correlation: float) -> float:
+    return ranks / (1 + (ranks - 1) * correlation)
+
+
+def of_means(count: float, correlation: float) -> float:
+    """The correlation of two means of `count` gradients each. 1 / count undoes that."""
+    return correlation * gain(count, correlation)
+
+
+class Correlation(NamedTuple):
+    """Of two ranks' gradients in one reduction, as a moving average over the steps."""
+
+    total: float = 0.0
+    weight: float = 0.0
+    passes: int = 1  # reductions that a step adds up
+
+    def plus(self, measurement: Measurement, block: int) -> "Correlation":
+        if measurement.correlation is None:
+            return self
+        single = of_means(1 / block, min(measurement.correlation, 1.0))
+        total, weight = _SMOOTHING * self.total + single, _SMOOTHING * self.weight + 1
+        return Correlation(total, weight, measurement.passes)
+
+    @property
+    def of_passes(self) -> float:
+        return min(1.0, max(0.0, self.total / self.weight)) if self.weight else 0.0
+
+    @property
+    def of_steps(self) -> float:
+        return of_means(self.passes, self.of_passes)
+
+    def scale(self, ranks: int, tuned_for: float) -> float:
+        """Takes a gradient of one rank's length to the tuned run's, and the stretch likewise.
+
+        With one pass in a step, it is 1 / √gain(tuned_for).
+        """
+        worth = gain(ranks, self.of_steps) / gain(tuned_for, self.of_steps)
+        return math.sqrt(worth / gain(ranks, self.of_passes))
