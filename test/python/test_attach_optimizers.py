@@ -65,6 +65,17 @@ class HeavyBall(optim.Optimizer):
                 each -= group["lr"] * velocity.mul_(group[self.name]).add_(each.grad)
 
 
+class IgnoringItsClosure(HeavyBall):
+    def step(self, closure=None):
+        super().step()
+
+
+class LineSearch(HeavyBall):
+    def step(self, closure):
+        closure(backward=True)
+        super().step()
+
+
 def adafactor(parameters, **settings):
     from transformers.optimization import Adafactor
 
@@ -91,6 +102,12 @@ OTHERS = {
     "SOAP": (partial(pytorch_optimizer.SOAP, lr=1e-4, eps=1e-3), "betas", {}),
     "NAdam": (partial(optim.NAdam, lr=1e-4), "betas", {}),
     "a sum": (HeavyBall, "momentum", {}),
+    "a closure that is ignored": (IgnoringItsClosure, "momentum", {}),
+    "a closure with arguments": (
+        LineSearch,
+        "momentum",
+        {"step": lambda optimizer, run: optimizer.step(lambda backward: run())},
+    ),
     "Adafactor": (partial(adafactor, warmup_init=True), None, {}),
     "Adafactor with momentum": (
         partial(adafactor, lr=1e-4, relative_step=False, beta1=0.9),

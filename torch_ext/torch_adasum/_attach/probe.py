@@ -95,9 +95,10 @@ def recipe_for(optimizer: Optimizer) -> Recipe:
         trial = _Trial(make)
         if found := trial.check(declared) if declared else trial.search(_prefers_rate(optimizer)):
             return found
+    cure = "Check its `momentum` and `buffer`" if declared else "Use another optimizer"
     raise TypeError(
         f"adasum: attach cannot stretch {kind}{' as declared' if declared else ''}, whose steps "
-        "would not get longer in proportion. Use another optimizer, or DistributedOptimizer."
+        f"would not get longer in proportion. {cure}, or use DistributedOptimizer."
     )
 
 
@@ -125,21 +126,23 @@ def _prefers_rate(optimizer: Optimizer) -> bool:
 def _twins_of(optimizer: Optimizer, momenta: tuple[Momentum, ...]) -> MakeTwin:
     """Raises what a twin's step does, if there is no place where it works."""
 
-    def make(on_host: bool, with_state: bool) -> Twin:
-        twin = Twin(optimizer, on_host, with_state)
+    def make(on_host: bool, with_state: bool, with_closure: bool) -> Twin:
+        twin = Twin(optimizer, on_host, with_state, with_closure)
         for group, each in itertools.product(twin.optimizer.param_groups, momenta):
             if _is_number(each, group) and each.read(group):
                 group[each.setting] = each.with_value(group, each.read(group) * 0 + _QUICK)
         return twin
 
-    # Some step only on a GPU, and some make their state in the constructor.
+    # Some step only on a GPU, some make their state in the constructor, and some ignore a closure.
     errors = []
-    for with_state, on_host in itertools.product((False, True), (True, False)):
+    for with_closure, with_state, on_host in itertools.product(
+        (True, False), (False, True), (True, False)
+    ):
         try:
-            twin = make(on_host, with_state)
+            twin = make(on_host, with_state, with_closure)
             for _ in range(_SETTLING + _COMPARED):
                 twin.step()
-            return partial(make, on_host, with_state)
+            return partial(make, on_host, with_state, with_closure)
         except Exception as error:
             errors.append(error)
     raise errors[0]

@@ -24,7 +24,9 @@ _LEAST_RATE = 1e-4  # a warm-up may start at zero
 class Twin:
     """It starts as a new optimizer would, and has the same gradient at every step."""
 
-    def __init__(self, optimizer: Optimizer, on_host: bool, with_state: bool) -> None:
+    def __init__(
+        self, optimizer: Optimizer, on_host: bool, with_state: bool, with_closure: bool
+    ) -> None:
         generator = torch.Generator().manual_seed(0)
         self.optimizer: Any = object.__new__(type(optimizer))
         groups: dict[str, Group] = {}
@@ -55,8 +57,9 @@ class Twin:
         self._gradients = [_random_like(each, generator) for each in self.parameters]
         if callable(train := getattr(self.optimizer, "train", None)):  # a schedule-free one's
             train()
-        self._takes_closure = "closure" in inspect.signature(self.optimizer.step).parameters
-        self._steps = 0
+        takes = inspect.signature(self.optimizer.step).parameters
+        self._takes_closure = with_closure and "closure" in takes
+        self._steps = self._evaluated = 0
 
     def weights(self) -> torch.Tensor:
         return torch.cat([each.detach().flatten().cpu().double() for each in self.parameters])
@@ -77,8 +80,9 @@ class Twin:
         change = Change(self.optimizer) if recipe and not recipe.by_rate else None
         with contextlib.ExitStack() as restore:
 
-            def closure() -> torch.Tensor:
+            def closure(*_: Any, **__: Any) -> torch.Tensor:
                 restore.close()
+                self._evaluated = self._steps
                 for each, gradient in zip(self.parameters, self._gradients, strict=True):
                     each.grad = gradient.clone()
                 if recipe:  # only now, as in a real step
@@ -87,6 +91,8 @@ class Twin:
 
             if self._takes_closure:
                 self.optimizer.step(closure)
+                if self._evaluated != self._steps:
+                    raise RuntimeError("step() has not called its closure")
             else:
                 closure()
                 self.optimizer.step()
