@@ -1,5 +1,7 @@
 """The standard calls keep their meaning."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -259,6 +261,18 @@ def test_split_group(rank):
     assert (group.rank(), group.size()) == (rank // 2, 2)
     assert (tensor / (1 + rank % 2)).tolist() == [1.25, 0.75]
     group.shutdown()
+
+
+@pytest.mark.ranks(2)
+def test_two_threads_split_one_group_at_once():
+    def total_on(name):
+        group, total = dist.group.WORLD.split_group([0, 1], group_name=name), torch.ones(1)
+        group.allreduce([total]).wait()
+        group.shutdown()
+        return total.item()
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(total_on, ["one", "other"])) == [2, 2]
 
 
 @pytest.mark.ranks(2)
