@@ -1,6 +1,7 @@
 """What the sweeps share. A *run* is a named tuple of settings, with a `seed` among them."""
 
 import json
+import pickle
 import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -9,7 +10,6 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import nn
 
 Run = Any
 
@@ -22,11 +22,11 @@ class Losses(NamedTuple):
 Score = Callable[[Run], Losses]
 
 
-def remembering(path: Path, kind: type, perform: Score) -> Score:
+def remembering(path: Path, kind: type, perform: Score, outcome: type = Losses) -> Score:
     """Appends each finished run to the file, and performs only those that are not in it."""
     path.touch()
     rows = map(json.loads, path.read_text().splitlines())
-    done = {kind(**row["run"]): Losses(**row["losses"]) for row in rows}
+    done = {kind(**row["run"]): outcome(**row["losses"]) for row in rows}
 
     def score(run: Run) -> Losses:
         if run not in done:
@@ -79,9 +79,7 @@ def cell(losses: list[float]) -> str:
     return f"{mean(losses):.3f} ± {(max(losses) - min(losses)) / 2:.3f}"
 
 
-def on_ranks(
-    ranks: int, train: Callable[[], nn.Module], evaluate: Callable[[nn.Module], Losses]
-) -> Losses:
+def on_ranks(ranks: int, train: Callable[[], Any], evaluate: Callable[[Any], Any]) -> Any:
     """Trains in forked processes that form an "adasum" group, and evaluates rank 0's model."""
 
     def work(rank: int, folder: str) -> None:
@@ -89,8 +87,8 @@ def on_ranks(
         model = train()
         dist.destroy_process_group()
         if rank == 0:
-            torch.save(tuple(evaluate(model)), Path(folder, "losses"))
+            Path(folder, "losses").write_bytes(pickle.dumps(evaluate(model)))
 
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.start_processes(work, (folder,), ranks, start_method="fork")
-        return Losses(*torch.load(Path(folder, "losses")))
+        return pickle.loads(Path(folder, "losses").read_bytes())

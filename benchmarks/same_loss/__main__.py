@@ -1,0 +1,42 @@
+"""How many steps, and how many samples, does each method take to the tuned run's test loss?
+
+GLOO_SOCKET_IFNAME=lo python -m benchmarks.same_loss --tasks transformer lenet
+
+Each finished run is appended to a file in results/, and a second start does only the missing ones.
+"""
+
+import argparse
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from benchmarks.same_loss.comparisons import PARTS, Comparison
+from benchmarks.same_loss.tasks import TASKS
+from benchmarks.same_loss.training import Outcome, Run, perform
+from benchmarks.sweep import remembering
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--ranks", type=int, nargs="+")
+    parser.add_argument("--seeds", type=int, default=3)
+    arguments = parser.parse_args()
+
+    torch.set_num_threads(1)  # so that the process can be forked
+    for name in arguments.tasks:
+        task, path = TASKS[name](), Path(__file__).with_name("results") / f"{name}.jsonl"
+        score = remembering(path, Run, partial(perform, task), Outcome)
+        comparison = Comparison(task, score, arguments.seeds, arguments.ranks or task.ranks)
+        rows = [row for part in arguments.parts for row in PARTS[part](comparison)]
+        print(f"\n{task.title}, one rank: {comparison.cell(comparison.tuned)}\n")
+        print(f"| Ranks | {' | '.join(map(str, comparison.ranks))} |")
+        print("|---" * (1 + len(comparison.ranks)) + "|")
+        for title, cells in rows:
+            print(f"| {title} | {' | '.join(cells.get(each, '') for each in comparison.ranks)} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+"""The tuned runs. `batches` is their number of steps on one rank."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+from torch import nn
+
+from benchmarks.attach import tasks
+from benchmarks.attach.tasks import Task
+
+
+@dataclass
+class Recipe(Task):
+    decay: float = 0.01
+    sgd: bool = False  # else AdamW
+    average: float = 0  # the decay of a moving average of the weights, which is then evaluated
+    vmaps: bool = True  # whether torch.func can take all ranks' gradients in one pass
+
+
+def _recipe(task: Task, **changes: object) -> Recipe:
+    return replace(Recipe(**vars(task)), **{"ranks": (4, 8, 16, 64), **changes})
+
+
+def transformer() -> Recipe:
+    return _recipe(tasks.transformer(), batches=16384, rate=0.003, clip=1, decay=0.1)
+
+
+def lenet() -> Recipe:
+    return _recipe(tasks.lenet())
+
+
+def minilm(lora: bool) -> Recipe:
+    return _recipe(tasks.minilm(lora), ranks=(4, 8, 16, 32), vmaps=False)
+
+
+def _normalized_mlp() -> nn.Module:
+    hidden = (
+        layer
+        for inputs in (784, 128)
+        for layer in (nn.Linear(inputs, 128, bias=False), nn.BatchNorm1d(128), nn.ReLU())
+    )
+    return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(128, 10))
+
+
+def mlp() -> Recipe:
+    settings = {"batches": 14336, "rate": 0.03, "decay": 0.001, "sgd": True, "average": 0.999}
+    return _recipe(tasks.lenet(), title="BatchNorm MLP, SGD", model=_normalized_mlp, **settings)
+
+
+TASKS: dict[str, Callable[[], Recipe]] = {
+    "transformer": transformer,
+    "mlp": mlp,
+    "lenet": lenet,
+    "minilm-lora": partial(minilm, lora=True),
+    "minilm": partial(minilm, lora=False),
+}
