@@ -84,7 +84,7 @@ def reduce(model: nn.Module, rows: Tensors, scale: float) -> Measurement:
     of_result = (weights[:, :, None] * gram * weights[:, None]).sum((1, 2))
     table = [of_inputs, of_result, of_inputs + (gram * meet).sum((1, 2)), nonzero, meet.sum((1, 2))]
     weights *= (
-        scale / (of_result * nonzero / of_inputs).nan_to_num(1, 1, 1).sqrt().clamp(min=1)[:, None]
+        scale / (of_result * nonzero / of_inputs).nan_to_num(1, 1, 1).clamp(min=1).sqrt()[:, None]
     )
     held = {}
     for number, (name, parameter) in enumerate(trained(model).items()):
