@@ -119,7 +119,7 @@ def test_a_mesh_gives_the_shard_and_the_norms_that_the_cpu_gives(rank, transport
         backend.reduce_on_mesh(mesh, rows.split(70, 1), [0, 1], norms, False).wait()
         results.append([rows[rank % shards].cpu(), norms.cpu()])
     torch.testing.assert_close(*results)
-    assert results[0][1].gt(0).all()
+    assert results[0][1][:, :-2].gt(0).all()  # the last two count cuts
 
 
 @pytest.mark.ranks(2)
