@@ -1,6 +1,5 @@
 """What comes before a step: making sure that the reductions on a stream have succeeded."""
 
-import contextlib
 import signal
 import threading
 from datetime import timedelta
@@ -36,10 +35,13 @@ def test_confirming_raises_if_the_comparison_ends_after_the_kernels(rank):
     # The same bytes move, so only the comparison can tell.
     tensor = torch.ones((2, 1) if rank else (1, 2), device="cuda")
     work = dist.all_reduce(tensor, ADASUM, async_op=True)
-    with contextlib.suppress(dist.DistBackendError):  # if the comparison has already ended
-        work.wait()
-    with pytest.raises(dist.DistBackendError):
+
+    def wait_and_confirm():
+        work.wait()  # which raises if the comparison has already ended
         backend_of(None).confirm_calls()
+
+    with pytest.raises(dist.DistBackendError):
+        wait_and_confirm()
 
 
 @pytest.mark.ranks(2, timeout=3000)
