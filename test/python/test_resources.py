@@ -7,6 +7,7 @@ import signal
 import socket
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -19,7 +20,11 @@ from torch_adasum import ADASUM, grouped_all_reduce
 
 
 def threads():
-    return [(task / "comm").read_text().strip() for task in Path("/proc/self/task").iterdir()]
+    names = []
+    for task in Path("/proc/self/task").iterdir():
+        with suppress(FileNotFoundError, ProcessLookupError):  # it has ended since the listing
+            names.append((task / "comm").read_text().strip())
+    return names
 
 
 def our_threads():
