@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -13,6 +14,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
     CheckpointImpl,
     checkpoint_wrapper,
 )
+from torch.distributed.algorithms.join import Join
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
@@ -138,6 +140,40 @@ def test_a_result_that_only_some_ranks_have_kept_is_refused(rank, edit):
         edit(model.module.up.weight.grad)
     with pytest.raises((RuntimeError, ValueError), match="adasum"):
         model(batch(rank, 1)).backward()
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("through", ["attach", "hook"])
+@pytest.mark.parametrize("edits", [False, True])
+def test_under_join_too(rank, through, edits):
+    if through == "hook":
+        model = DistributedDataParallel(Model())
+        model.register_comm_hook(None, adasum_hook)
+    else:
+        model, _, _ = attached_ddp()
+
+    def passes():
+        with Join([model]):
+            for _ in range(2 if rank else 1):
+                model(batch(rank, 0)).backward()
+                if edits and rank == 1:
+                    model.module.up.weight.grad.zero_()
+
+    with pytest.raises(RuntimeError, match="only some ranks") if edits else nullcontext():
+        passes()
+
+
+@pytest.mark.ranks(4, backend="gloo")
+def test_and_in_a_column_of_tensor_parallelism(rank):
+    mesh = mesh_of(dp=2, tp=2)
+    model = DistributedDataParallel(split(Model(), mesh["tp"]), device_mesh=mesh["dp"])
+    parameters = list(model.parameters())
+    attach(model, adamw(parameters))
+    model(batch(mesh.get_local_rank("dp"), 0)).backward()
+    if rank == 1:
+        parameters[0].grad.zero_()
+    with pytest.raises(RuntimeError, match="only some ranks"):
+        model(batch(mesh.get_local_rank("dp"), 1)).backward()
 
 
 class Pair(nn.ModuleList):

@@ -112,8 +112,9 @@ class _Hook:
         if isinstance(bucket, tuple):
             return self._reduce_gradient(*bucket)
         plain = C.plain_parameters(bucket)
-        replicas = None if self._channel.splits_layers else self._channel.backend
-        earlier = self._accumulation.take_out(bucket, plain or bucket.parameters(), replicas)
+        earlier = self._accumulation.take_out(
+            bucket, plain or bucket.parameters(), self._channel.backend, self._channel.splits_layers
+        )
         if self._channel.splits_layers:
             return self._reduce_with_last(bucket, earlier)
         if self._channel.compression is None and plain:

@@ -15,11 +15,11 @@ from typing import Any
 import torch
 
 from torch_adasum import _compat
-from torch_adasum._collectives import ADASUM
 from torch_adasum._native import C
-from torch_adasum._reduction import contents
+from torch_adasum._reduction import contents, kept
 from torch_adasum._reduction.channel import Tensors
 from torch_adasum._reduction.results import Result, ResultInGradient, ResultInViews, places_in
+from torch_adasum._reduction.thawing import thawed
 
 Future = torch.futures.Future[torch.Tensor]
 
@@ -58,6 +58,7 @@ class Accumulation:
         self._untouched: dict[int, tuple[torch.Tensor, Any]] = {}  # with its result
         self._copies: dict[torch.Tensor, torch.Tensor] = {}
         self._reduced: set[int] = set()
+        self._kept = kept.InOnePass()
         self._task = -1
         self._lock = threading.Lock()  # autograd has a thread for each device
 
@@ -69,24 +70,29 @@ class Accumulation:
         """False after a change of its device or dtype, whose new node has no hook, nor DDP's."""
         return self._nodes.get(id(parameter)) is _node_of(parameter)
 
-    def take_out(self, bucket: Any, parameters: Tensors, replicas: C.Backend | None) -> Earlier:
+    def take_out(
+        self, bucket: Any, parameters: Tensors, backend: C.Backend, is_split: bool = False
+    ) -> Earlier:
         """For a hook to call before it reduces. With the Python reducer, `bucket` is a pair.
 
-        `replicas` are ranks that all have this bucket.
+        `is_split` says that some of the backend's ranks have other shards of the parameters.
         """
-        if not _compat.in_backward():  # this rank has left through Join, and gives zeros
-            return Earlier()
-        result = self._result_in(bucket, parameters[0])
-        keep_sample = getattr(result, "keep_sample", None)
-        with self._lock:
-            copies = self._note_reduction(result, parameters)
+        copies, keep_sample = {}, None
+        if _compat.in_backward():  # else this rank has left through Join, and gives zeros
+            result = self._result_in(bucket, parameters[0])
+            keep_sample = getattr(result, "keep_sample", None)
+            with self._lock:
+                copies = self._note_reduction(result, parameters)
+        ddp: Any = self._ddp()
+        if not isinstance(bucket, tuple) and (is_split or _compat.ddp.is_in_join(ddp)):
+            self._kept.note(each in copies for each in parameters)
+            if bucket.is_last():
+                self._kept.compare(backend, ddp.process_group)
+        elif copies:
+            kept.mark(backend, len(copies), parameters[0].device)
         if not copies:
             return Earlier(keep_sample=keep_sample)
         buffer = bucket[0] if isinstance(bucket, tuple) else bucket.buffer()
-        if replicas is not None and not _compat.ddp.is_in_join(self._ddp()):
-            # Ranks that had kept other results would drift apart. Their calls now differ, and fail.
-            count = torch.zeros(len(copies), device=buffer.device)
-            replicas.grouped_all_reduce([count], ADASUM).wait()
         if buffer.is_sparse:
             buffer.sub_(*copies.values())
             return Earlier(copies, [], keep_sample)
@@ -158,10 +164,8 @@ class Accumulation:
 @torch.inference_mode(False)
 def _node_of(parameter: torch.Tensor) -> Any:
     """Also of one that is frozen, which keeps its node for when it is thawed."""
-    is_trained = parameter.requires_grad
-    node = torch.autograd.graph.get_gradient_edge(parameter.requires_grad_()).node
-    parameter.requires_grad_(is_trained)
-    return node
+    with thawed(parameter):
+        return torch.autograd.graph.get_gradient_edge(parameter).node
 
 
 def _call(method: Callable[[], Any], key: int, _: object) -> None:
