@@ -4,6 +4,7 @@ import copy
 import os
 import pickle
 import signal
+from unittest import mock
 
 import pytest
 import torch
@@ -231,6 +232,30 @@ def test_a_step_after_an_abort_raises_unless_the_user_has_moved_on(rank, then):
             dist.new_group([0], use_local_synchronization=True)
     optimizer.step()
     assert weights(model) == good
+
+
+def lose_a_peer_before_a_captured_step(rank):
+    model = new_model()
+    ddp, optimizer = DistributedDataParallel(model), sgd(model.parameters())
+    replays = []
+    # The simulated GPU has no graphs.
+    with mock.patch.object(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(graph)):
+        for _ in range(3):
+            loss_of(ddp).backward()
+        with mock.patch("torch.cuda.is_current_stream_capturing", return_value=True):
+            optimizer.step()
+        torch.cuda.CUDAGraph.replay("good")
+        if rank == 1:
+            die_once_rank_0_has_queued_its_call()
+        loss_of(ddp).backward()
+        release("queued")
+        with pytest.raises(dist.DistBackendError, match="rank 1"):
+            torch.cuda.CUDAGraph.replay("bad")
+    assert replays == ["good"]
+
+
+def test_a_step_in_a_cuda_graph_is_guarded_too(workers):
+    workers.run(2, lose_a_peer_before_a_captured_step, {"rank": None}, victim=1, timeout=NEVER)
 
 
 @pytest.mark.ranks(1)

@@ -1,5 +1,8 @@
 """Every private name of torch that the package uses, as compat.h has them for C++."""
 
+import functools
+from collections.abc import Callable
+
 import torch
 
 from torch_adasum._compat import c10d, checkpoint, ddp, fsdp, fsdp_deferral, model, optim
@@ -21,3 +24,18 @@ def backward_task() -> int:
 
 def in_backward() -> bool:
     return backward_task() != -1
+
+
+def call_before_replays(action: Callable[[], None]) -> None:
+    """Of every CUDA graph from now on. The hooks of torch swallow errors."""
+    plain = torch.cuda.CUDAGraph.replay
+    if getattr(plain, "action", None) is action:
+        return
+
+    @functools.wraps(plain)
+    def replay(graph: torch.cuda.CUDAGraph) -> None:
+        action()
+        plain(graph)
+
+    vars(replay).update(action=action)
+    torch.cuda.CUDAGraph.replay = replay  # type: ignore[method-assign, assignment]

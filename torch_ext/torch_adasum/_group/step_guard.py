@@ -39,17 +39,25 @@ def has_guarded_a_step(backend: C.Backend) -> bool:
 @_compat.disable_compiler
 def confirm_calls(optimizer: Optimizer) -> None:
     """Raises until a group that has failed is destroyed, and once after an abort."""
-    if not torch.cuda.is_initialized() or torch.cuda.is_current_stream_capturing():
+    if not torch.cuda.is_initialized():
         return
+    if torch.cuda.is_current_stream_capturing():
+        if _watched:  # a replay of this step will run none of the optimizer's hooks
+            _compat.call_before_replays(_confirm_all)
+        return
+    try:
+        _confirm_all()
+    except dist.DistBackendError:
+        optimizer.zero_grad()  # or a step on the next group would apply them
+        raise
+
+
+def _confirm_all() -> None:
     for backend in [each for each in _watched if not each.destroyed]:
         if backend.closed:  # perhaps by another thread's abort(), unknown to the training loop
             _watched.discard(backend)
         _asked.add(backend)
-        try:
-            backend.confirm_calls()
-        except dist.DistBackendError:
-            optimizer.zero_grad()  # or a step on the next group would apply them
-            raise
+        backend.confirm_calls()
 
 
 @functools.cache
