@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.attach.tasks import TASKS
+from benchmarks.tasks import TASKS
 from benchmarks.local_steps.training import (
     ADASUM,
     AVG,

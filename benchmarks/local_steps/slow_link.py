@@ -23,7 +23,7 @@ from torch.distributed.algorithms.model_averaging.averagers import PeriodicModel
 from torch.distributed.optim import PostLocalSGDOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
-from benchmarks.attach.tasks import TASKS, Task, evaluate
+from benchmarks.tasks import TASKS, Task, evaluate
 from benchmarks.local_steps.training import (
     RATES,
     adamw,

@@ -11,7 +11,7 @@ import torch.distributed.checkpoint.state_dict  # likewise for DistributedOptimi
 from torch import nn
 
 import torch_adasum as adasum
-from benchmarks.attach.tasks import Task, evaluate, loss_of, share_of_peak
+from benchmarks.tasks import Task, evaluate, loss_of, share_of_peak
 from benchmarks.sweep import Losses, on_ranks
 
 RANKS = 8

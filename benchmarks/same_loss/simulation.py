@@ -1,46 +1,13 @@
-"""Many ranks in one process: their gradients, and what attach's reduction makes of those."""
+"""What attach's reduction, and AdaScale's, make of many ranks' gradients in one process."""
 
 import torch
 from torch import nn
-from torch.func import functional_call, grad, vmap
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks.attach.tasks import loss_of
-from torch_adasum._attach.stretch import Held, Layer, Measurement, measure
+from benchmarks.same_loss.gradients import Tensors, trained
+from torch_adasum._attach.stretch import Measurement
+from torch_adasum._native import C
 
 STAGE, OUTLIER = 8, 32  # as in csrc/kernels
-Tensors = list[torch.Tensor]
-
-
-def trained(model: nn.Module) -> dict[str, nn.Parameter]:
-    return {name: each for name, each in model.named_parameters() if each.requires_grad}
-
-
-def gradients(
-    model: nn.Module, inputs: torch.Tensor, targets: torch.Tensor, vmaps: bool
-) -> Tensors:
-    """For each parameter, a row for each rank. Rank 0's buffers are kept, as under DDP."""
-    parameters, ranks = trained(model), len(inputs)
-    if not vmaps:
-        rows = [each.new_empty(ranks, each.numel()) for each in parameters.values()]
-        for rank in range(ranks):
-            loss = loss_of(model, inputs[rank], targets[rank])
-            for all_ranks, own in zip(
-                rows, torch.autograd.grad(loss, parameters.values()), strict=True
-            ):
-                all_ranks[rank] = own.flatten()
-        return rows
-
-    def loss(weights: dict, buffers: dict, *batch: torch.Tensor) -> torch.Tensor:
-        return loss_of(lambda x: functional_call(model, (weights, buffers), x), *batch)
-
-    buffers = {name: torch.stack(ranks * [each]) for name, each in model.named_buffers()}
-    weights = {name: each.detach() for name, each in parameters.items()}
-    with sdpa_kernel(SDPBackend.MATH):
-        found = vmap(grad(loss), (None, 0, 0, 0))(weights, buffers, inputs, targets)
-    for name, each in model.named_buffers():
-        each.copy_(buffers[name][0])
-    return [each.flatten(1) for each in found.values()]
 
 
 def _set_gradient(parameter: nn.Parameter, flat: torch.Tensor) -> None:
@@ -86,12 +53,12 @@ def reduce(model: nn.Module, rows: Tensors, scale: float) -> Measurement:
     weights *= (
         scale / (of_result * nonzero / of_inputs).nan_to_num(1, 1, 1).clamp(min=1).sqrt()[:, None]
     )
-    held = {}
+    held, layers = C.Holdings(), [*range(len(rows))]
     for number, (name, parameter) in enumerate(trained(model).items()):
         _set_gradient(parameter, weights[number].float() @ rows[number])
-        row = [column[number].item() for column in table] + [0, 0]
-        held[Layer.of(parameter, number, name, 0)] = Held().plus(row, parameter.numel())
-    return measure(held, len(rows[0]))
+        held.introduce(number, name, parameter.numel(), False)
+    held.take(layers, nn.functional.pad(torch.stack(table, 1), (0, 2)).flatten().tolist(), [])
+    return Measurement(*held.measure(layers, len(rows[0])))
 
 
 class AdaScale:

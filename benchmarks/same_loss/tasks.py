@@ -6,8 +6,9 @@ from functools import partial
 
 from torch import nn
 
-from benchmarks.attach import tasks
-from benchmarks.attach.tasks import Task
+from benchmarks import tasks
+from benchmarks.same_loss.gradients import Tensors, by_layer, by_vmap
+from benchmarks.tasks import Task
 
 
 @dataclass
@@ -15,7 +16,7 @@ class Recipe(Task):
     decay: float = 0.01
     sgd: bool = False  # else AdamW
     average: float = 0  # the decay of a moving average of the weights, which is then evaluated
-    vmaps: bool = True  # whether torch.func can take all ranks' gradients in one pass
+    gradients: Callable[..., Tensors] = by_vmap
 
 
 def _recipe(task: Task, **changes: object) -> Recipe:
@@ -23,7 +24,8 @@ def _recipe(task: Task, **changes: object) -> Recipe:
 
 
 def transformer() -> Recipe:
-    return _recipe(tasks.transformer(), batches=16384, rate=0.003, clip=1, decay=0.1)
+    settings = {"batches": 16384, "rate": 0.003, "clip": 1, "decay": 0.1, "gradients": by_layer}
+    return _recipe(tasks.transformer(), **settings)
 
 
 def lenet() -> Recipe:
@@ -31,7 +33,7 @@ def lenet() -> Recipe:
 
 
 def minilm(lora: bool) -> Recipe:
-    return _recipe(tasks.minilm(lora), ranks=(4, 8, 16, 32), vmaps=False)
+    return _recipe(tasks.minilm(lora), ranks=(4, 8, 16, 32), gradients=by_layer)
 
 
 def _normalized_mlp() -> nn.Module:

@@ -14,8 +14,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import torch_adasum as adasum
-from benchmarks.attach.tasks import evaluate, loss_of
+from benchmarks.tasks import evaluate, loss_of
 from benchmarks.same_loss import simulation
+from benchmarks.same_loss.gradients import trained
 from benchmarks.same_loss.tasks import Recipe
 from benchmarks.sweep import on_ranks
 from torch_adasum._attach.clock import Clock
@@ -48,7 +49,7 @@ class Training:
         self.average = copy.deepcopy(self.model) if task.average else self.model
         kind = torch.optim.SGD if task.sgd else torch.optim.AdamW
         momentum = {"momentum": run.momentum} if task.sgd else {"betas": (run.momentum, 0.999)}
-        parameters = simulation.trained(self.model).values()
+        parameters = trained(self.model).values()
         self.optimizer = kind(parameters, weight_decay=task.decay, fused=True, **momentum)
         self.steps, self.forecast = 0, 0.0
 
@@ -92,8 +93,8 @@ class Training:
 def with_mean(training: Training) -> None:
     task, run = training.task, training.run
     for step, batch in zip(range(run.total), training.batches(), strict=False):
-        if run.ranks > 1 and [*training.model.buffers()] and task.vmaps:  # each rank's statistics
-            rows = simulation.gradients(training.model, *batch, task.vmaps)
+        if run.ranks > 1 and task.average:  # each rank's statistics
+            rows = task.gradients(training.model, *batch)
             simulation.AdaScale(run.ranks, 1).reduce(training.model, rows)
         else:
             loss_of(training.model, *(each.flatten(0, 1) for each in batch)).backward()
@@ -106,7 +107,7 @@ def with_adascale(training: Training) -> None:
     task, run, progress = training.task, training.run, 0.0
     adascale, batches = simulation.AdaScale(run.ranks, run.tuned_for), training.batches()
     while progress < run.total:
-        rows = simulation.gradients(training.model, *next(batches), task.vmaps)
+        rows = task.gradients(training.model, *next(batches))
         gain = adascale.reduce(training.model, rows)
         training.step(progress, gain if task.sgd else math.sqrt(gain))
         training.update_average(gain)
@@ -119,7 +120,7 @@ def with_attach(training: Training) -> None:
     clock = Clock(run.tuned_for, "loss")
     clock.count_ranks, clock.total = lambda: run.ranks, run.total
     while clock.now.progress < run.total:
-        rows = simulation.gradients(training.model, *next(batches), task.vmaps)
+        rows = task.gradients(training.model, *next(batches))
         for each in rows if run.is_faulty and training.steps % 10 == 9 else []:
             each[-1] += torch.randn_like(each[-1]) * NOISE * each[-1].square().mean().sqrt()
         pace = clock.pace(simulation.reduce(training.model, rows, clock.scale()))

@@ -9,6 +9,7 @@
 #include "backend/c10d/batch_work.h"
 #include "backend/c10d/lazy_views.h"
 #include "backend/python/buckets.h"
+#include "backend/python/holdings.h"
 #include "backend/python/interrupts.h"
 #include "backend/python/kernel_probe.h"
 #include "backend/python/recorded_calls.h"
@@ -125,6 +126,19 @@ void bindTransports(py::module_& module) {
              });
 }
 
+void bindHoldings(py::module_& module) {
+  py::class_<Holdings>(module, "Holdings")
+      .def(py::init())
+      .def("introduce", &Holdings::introduce)
+      .def("take", &Holdings::take)
+      .def("forget", &Holdings::forget)
+      .def("measure", [](const Holdings& holdings, std::vector<size_t> layers, int inputs) {
+        const Measured found = holdings.measure(std::move(layers), inputs);
+        return py::make_tuple(found.stretch, found.correlation, found.passes, found.isFinite,
+                              found.agreements, found.cutPosition, found.cutShare);
+      });
+}
+
 void bindBackend(py::module_& module) {
   py::enum_<Algorithm>(module, "Algorithm")
       .value("tree", Algorithm::Tree)
@@ -213,6 +227,7 @@ PYBIND11_MODULE(_C, module) {
   bindWork<Work>(module, "Work");
   bindWork<BatchWork>(module, "BatchWork");
   bindTransports(module);
+  bindHoldings(module);
   bindBackend(module);
   module.attr("NORM_COLUMNS") = normColumns(/*onMesh=*/true);
   module.def("plain_parameters", &plainParameters, "bucket"_a);

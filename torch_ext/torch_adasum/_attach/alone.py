@@ -16,6 +16,7 @@ from torch_adasum._attach.checks import inner_optimizers
 from torch_adasum._attach.clock import Clock
 from torch_adasum._attach.ledger import is_real_step
 from torch_adasum._attach.stretch import Layer
+from torch_adasum._reduction.thawing import thawed
 
 _counters: "weakref.WeakKeyDictionary[Optimizer, _Counter]" = weakref.WeakKeyDictionary()
 
@@ -56,12 +57,9 @@ class ScaledGradients:
         self._layers = [(p, Layer.of(p, number, name, 0)) for number, (name, p) in enumerate(named)]
         for parameter, _ in self._layers:
             if parameter.is_floating_point() or parameter.is_complex():
-                is_trained = parameter.requires_grad
-                parameter.requires_grad_()  # it may be thawed later
-                parameter.register_hook(
-                    torch.utils.hooks.unserializable_hook(partial(_scaled, scale))
-                )
-                parameter.requires_grad_(is_trained)
+                hook = torch.utils.hooks.unserializable_hook(partial(_scaled, scale))
+                with thawed(parameter):  # it may be trained later
+                    parameter.register_hook(hook)
 
     def layers(self) -> Iterable[tuple[torch.Tensor, Layer]]:
         return self._layers

@@ -168,15 +168,15 @@ class Attachment:
         binding, clock = self._binding, self._binding.clock
         lateness = binding.backend.lateness() if binding.backend else ()
         ledger = binding.ledger()
-        latest = SKIPPED if ledger and ledger.has_overflowed() else binding.latest
+        latest = SKIPPED if ledger and ledger.count_overflows() else binding.latest
         worth = 0.0 if latest is SKIPPED else clock.worth(clock.correlation)
-        agreements = {} if clock.averages else latest.agreements()
+        agreements = () if clock.averages else latest.agreements
         return {
             "adasum/stretch": latest.stretch,
             "adasum/effective_ranks": float(clock.tuned_for * worth),
             **({"adasum/skipped": 1.0} if latest is SKIPPED else {}),
-            "adasum/cut_rank": float(binding.cut[0]),
-            "adasum/cut_share": binding.cut[1],
+            "adasum/cut_rank": float(latest.cut_rank),
+            "adasum/cut_share": latest.cut_share,
             **dict(zip(_LATENESS, map(float, lateness), strict=False)),
-            **{f"adasum/agreement/{name}": value for name, value in agreements.items()},
+            **{f"adasum/agreement/{name}": value for name, value in agreements},
         }

@@ -48,7 +48,6 @@ class Binding:
         self.latest = Measurement()
         self._gradients: weakref.WeakKeyDictionary[Any, Gradients] = weakref.WeakKeyDictionary()
         self._layer_count = 0
-        self.cut = -1, 0.0  # by the guard in the latest step: a rank, and a share of the parameters
         self._named: set[int] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -96,6 +95,7 @@ class Binding:
             self._take_over(fresh, names, ledger)
         elif not parts and model not in _bound:
             self._gradients[model] = alone.ScaledGradients(model, self.clock.scale())
+            ledger.introduce(layer for _, layer in self._gradients[model].layers())
             _bound[model] = self
         self.ledger = weakref.ref(ledger)
         ledger.parts = [self._gradients[each] for each in owners if each in self._gradients]
@@ -124,17 +124,16 @@ class Binding:
                 for number, each in enumerate(part.parameters, self._layer_count)
             ]
             self._layer_count += len(layers)
+            ledger.introduce(layers)
             if channel is not None:
                 self._gradients[part.owner] = part.install(channel, layers)
             if not world_can_change():  # a rank that joins later would have other buckets
                 part.follow_thawing()
             _bound[part.owner] = self
 
-    def _report(self, measurement: Measurement, ranks: list[int]) -> None:
-        position, share = measurement.worst_cut()
-        rank = ranks[position] if ranks and position >= 0 else position
-        self.latest, self.cut = measurement, (rank, share)
-        if share > 0.5 and rank not in self._named and _is_first_process():
+    def _report(self, measurement: Measurement) -> None:
+        self.latest, rank = measurement, measurement.cut_rank
+        if measurement.cut_share > 0.5 and rank not in self._named and _is_first_process():
             self._named.add(rank)
             _log.warning(
                 "adasum: the gradient of %s was far longer than the others in step %d, and was cut "

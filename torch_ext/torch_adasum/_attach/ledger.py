@@ -3,9 +3,9 @@
 import math
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import compress, islice
 from typing import NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from torch_adasum._attach.clock import Clock, Pace
 from torch_adasum._attach.gradients import Gradients, check_reduced
-from torch_adasum._attach.stretch import SKIPPED, Held, Layer, Measurement, measure
+from torch_adasum._attach.stretch import SKIPPED, Layer, Measurement
 from torch_adasum._collectives import reduce_now
 from torch_adasum._group import step_guard
 from torch_adasum._native import C
@@ -23,7 +23,6 @@ from torch_adasum._reduction import contents
 
 # Bounds the memory of a model that is never stepped.
 _MOST_UNREAD = 1 << 14
-_NOTHING = Held()
 
 
 @dataclass
@@ -62,7 +61,7 @@ class _Turn:
 class Ledger:
     """The wrappers and optimizers keep it alive, and it keeps none of them."""
 
-    def __init__(self, clock: Clock, report: Callable[[Measurement, list[int]], None]) -> None:
+    def __init__(self, clock: Clock, report: Callable[[Measurement], None]) -> None:
         self.clock = clock
         self.leader: Callable[[], Optimizer | None] = lambda: None  # whose steps move the clock
         self._report = report
@@ -73,11 +72,15 @@ class Ledger:
         self.is_split = False  # whether a rank has only a shard of a gradient
         self.before_first_step: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._unread: deque[Norms] = deque(maxlen=_MOST_UNREAD)
-        self._held: dict[Layer, Held] = {}
+        self._held = C.Holdings()
         self._turns: weakref.WeakKeyDictionary[Optimizer, _Turn] = weakref.WeakKeyDictionary()
         self._round = 0
         self._has_stepped = True  # in this round
         self._backend: C.Backend | None = None
+
+    def introduce(self, layers: Iterable[Layer]) -> None:
+        for each in layers:
+            self._held.introduce(each.number, each.name, each.elements, each.is_double)
 
     def record(self, norms: Norms) -> None:
         self._round += self._has_stepped
@@ -86,7 +89,7 @@ class Ledger:
 
     def forget(self) -> None:
         self._unread.clear()
-        self._held.clear()
+        self._held.forget()
         self._overflows_counted = 0
         self._round, self._has_stepped = 0, True
         self._turns.update({each: _Turn() for each in self._turns})
@@ -108,18 +111,15 @@ class Ledger:
         """Since its latest step."""
         return self._turns[optimizer].round != self._round
 
-    def has_overflowed(self) -> bool:
-        """In the latest reductions, which no step has followed. It does not communicate."""
-        latest = {layer: (each, i) for each in self._unread for i, layer in enumerate(each.layers)}
-        rows = [each.table[each.first + i] for each, i in latest.values()]
-        return not all(math.isfinite(sum(row)) for row in _to_host(rows))
+    def count_overflows(self) -> bool:
+        """Moves the clock for steps that were skipped, and tells whether the latest was one.
 
-    def count_overflows(self) -> None:
-        """Moves the clock for steps that were skipped. When a rank asks does not change how far."""
+        When a rank asks does not change how far.
+        """
         unread = list(self._unread)
-        self._count_overflows(unread, _to_host([each.rows() for each in unread]))
+        return self._count_overflows(unread, _to_host([each.rows() for each in unread]))
 
-    def _count_overflows(self, unread: list[Norms], tables: list[list[float]]) -> None:
+    def _count_overflows(self, unread: list[Norms], tables: list[list[float]]) -> bool:
         overflows, has_overflowed = 0, False
         seen: set[Layer] = set()
         if not all(math.isfinite(sum(table)) for table in tables):
@@ -132,11 +132,12 @@ class Ledger:
         for _ in range(self._overflows_counted, overflows):
             self.clock.tick()
         self._overflows_counted = overflows
+        return has_overflowed
 
     def conclude(self, optimizer: Optimizer, step: Step) -> None:
         measurement = step.measurement
         stretched = replace(measurement, stretch=step.pace.stretch)
-        self._report(SKIPPED if step.is_skipped else stretched, self.ranks)
+        self._report(SKIPPED if step.is_skipped else stretched)
         # One that is not finite has been counted as an overflow.
         counts = optimizer is self.leader() and measurement.is_finite
         if counts and (step.has_reduced or is_real_step(optimizer)):
@@ -160,9 +161,7 @@ class Ledger:
         if is_new and turn.shared_in == self._round and turn.shared is not None:
             result = turn.shared
         else:
-            flags = zip(used, is_nonzero, strict=True)
-            held = {each: self._held.get(each, _NOTHING) for each, f in flags if f}
-            result = measure(held, inputs=math.ceil(self.clock.count_ranks() / self.clock.block))
+            result = self._measure([each.number for each in compress(used, is_nonzero)])
         for other in team:
             self._turns[other].shared, self._turns[other].shared_in = result, self._round
         turn.round, self._has_stepped = self._round, True
@@ -171,6 +170,13 @@ class Ledger:
         pace = self._latest.pace if self._latest and is_shared else self.clock.pace(result)
         self._latest = Step(result, pace, is_skipped, is_new)
         return self._latest
+
+    def _measure(self, layers: list[int]) -> Measurement:
+        inputs = math.ceil(self.clock.count_ranks() / self.clock.block)
+        found = Measurement(*self._held.measure(layers, inputs))
+        if self.ranks and found.cut_rank >= 0:
+            return replace(found, cut_rank=self.ranks[found.cut_rank])
+        return found
 
     def _team_of(
         self, optimizer: Optimizer, known: dict[int, tuple[Gradients, Layer]]
@@ -209,13 +215,11 @@ class Ledger:
 
         self._count_overflows(unread, rest[: len(unread)])
         self._overflows_counted = 0
-        is_nonzero, width = iter(answers), C.NORM_COLUMNS
+        is_nonzero = iter(answers)
         for each, table in zip(unread, rest, strict=False):
             asked = each.added_to_nonzero is not None
-            added = {layer for layer in each.added if not asked or next(is_nonzero)}
-            for i, layer in enumerate(each.layers):
-                before = self._held.get(layer, _NOTHING) if layer in added else _NOTHING
-                self._held[layer] = before.plus(table[width * i : width * (i + 1)], layer.elements)
+            added = [layer.number for layer in each.added if not asked or next(is_nonzero)]
+            self._held.take([layer.number for layer in each.layers], table, added)
         return list(is_nonzero), bool(skips and rest[-1][0])
 
 

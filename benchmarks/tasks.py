@@ -85,13 +85,13 @@ class Transformer(nn.Module):
     def __init__(self, characters: int) -> None:
         super().__init__()
         self.embedding = nn.Embedding(characters, WIDTH)
-        self.positions = nn.Parameter(torch.randn(CONTEXT, WIDTH))
+        self.positions = nn.Embedding(CONTEXT, WIDTH)
         self.body = nn.Sequential(
             Block(), Block(), nn.LayerNorm(WIDTH), nn.Linear(WIDTH, characters)
         )
 
     def forward(self, text: torch.Tensor) -> torch.Tensor:
-        return self.body(self.embedding(text) + self.positions)
+        return self.body(self.embedding(text) + self.positions(torch.arange(CONTEXT).expand_as(text)))
 
 
 def transformer() -> Task:
