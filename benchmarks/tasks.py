@@ -91,7 +91,9 @@ class Transformer(nn.Module):
         )
 
     def forward(self, text: torch.Tensor) -> torch.Tensor:
-        return self.body(self.embedding(text) + self.positions(torch.arange(CONTEXT).expand_as(text)))
+        return self.body(
+            self.embedding(text) + self.positions(torch.arange(CONTEXT).expand_as(text))
+        )
 
 
 def transformer() -> Task:

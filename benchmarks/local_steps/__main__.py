@@ -11,7 +11,6 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.tasks import TASKS
 from benchmarks.local_steps.training import (
     ADASUM,
     AVG,
@@ -21,6 +20,7 @@ from benchmarks.local_steps.training import (
     recommended,
 )
 from benchmarks.sweep import Search, cell, remembering
+from benchmarks.tasks import TASKS
 
 OUTER_RATES = [0.25, 0.35, 0.5, 0.7, 1.0, 1.4, 2.0, 2.8, 4.0, 5.6, 8.0]
 OUTER_MOMENTA = [0.0, 0.3, 0.5, 0.7, 0.9]

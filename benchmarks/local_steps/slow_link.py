@@ -23,7 +23,6 @@ from torch.distributed.algorithms.model_averaging.averagers import PeriodicModel
 from torch.distributed.optim import PostLocalSGDOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
-from benchmarks.tasks import TASKS, Task, evaluate
 from benchmarks.local_steps.training import (
     RATES,
     adamw,
@@ -32,6 +31,7 @@ from benchmarks.local_steps.training import (
     steps,
     with_local_steps,
 )
+from benchmarks.tasks import TASKS, Task, evaluate
 
 DDP, POST_LOCAL, OURS = "Stock DDP", "PostLocalSGDOptimizer", "DistributedOptimizer"
 # The rate and momentum that benchmarks.attach finds best for the mean on 8 ranks.

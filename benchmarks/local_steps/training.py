@@ -11,8 +11,8 @@ import torch.distributed.checkpoint.state_dict  # likewise for DistributedOptimi
 from torch import nn
 
 import torch_adasum as adasum
-from benchmarks.tasks import Task, evaluate, loss_of, share_of_peak
 from benchmarks.sweep import Losses, on_ranks
+from benchmarks.tasks import Task, evaluate, loss_of, share_of_peak
 
 RANKS = 8
 AVG, ADASUM, NORMALIZED = "AVG", "ADASUM", "ADASUM, normalized"

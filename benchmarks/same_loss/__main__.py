@@ -26,16 +26,17 @@ def main() -> None:
     arguments = parser.parse_args()
 
     torch.set_num_threads(1)  # so that the process can be forked
+    torch.set_flush_denormal(True)
     for name in arguments.tasks:
         task, path = TASKS[name](), Path(__file__).with_name("results") / f"{name}.jsonl"
         score = remembering(path, Run, partial(perform, task), Outcome)
         comparison = Comparison(task, score, arguments.seeds, arguments.ranks or task.ranks)
         rows = [row for part in arguments.parts for row in PARTS[part](comparison)]
         print(f"\n{task.title}, one rank: {comparison.cell(comparison.tuned)}\n")
-        print(f"| Ranks | {' | '.join(map(str, comparison.ranks))} |")
-        print("|---" * (1 + len(comparison.ranks)) + "|")
+        columns = sorted({ranks for _, cells in rows for ranks in cells})
+        print(f"| Ranks | {' | '.join(map(str, columns))} |\n{'|---' * (1 + len(columns))}|")
         for title, cells in rows:
-            print(f"| {title} | {' | '.join(cells.get(each, '') for each in comparison.ranks)} |")
+            print(f"| {title} | {' | '.join(cells.get(each, '') for each in columns)} |")
 
 
 if __name__ == "__main__":

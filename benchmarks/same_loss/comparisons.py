@@ -19,7 +19,7 @@ def _rates_around(run: Run) -> list[Run]:
 def _rates_and_momenta_around(run: Run) -> list[Run]:
     at = MOMENTA.index(run.momentum)
     near = [run._replace(momentum=each) for each in MOMENTA[max(at - 1, 0) : at + 2]]
-    return _rates_around(run) + near
+    return near + [run._replace(exponent=run.exponent + step) for step in (-0.5, 0.5)]
 
 
 class Comparison(Search):
@@ -68,8 +68,10 @@ class Comparison(Search):
     def tuned_mean(self) -> Rows:
         def tune(ranks: int) -> Run:
             run = self.as_long(ranks)
-            gain = math.log2(self.task.batches / run.total) / (1 if self.task.sgd else 2)
-            start = run._replace(exponent=run.exponent + round(gain))
+            gain = self.task.batches / run.total
+            momentum = min(MOMENTA, key=lambda each: abs(each - MOMENTUM ** (gain**0.5)))
+            exponent = run.exponent + round(math.log2(gain) * (2 if self.task.sgd else 1)) / 2
+            start = run._replace(exponent=exponent, momentum=momentum)
             return self.climb(start, _rates_and_momenta_around)
 
         costly = {16, self.task.ranks[-1]}.intersection(self.ranks)
@@ -85,13 +87,11 @@ class Comparison(Search):
             yield title, {4: f"{each.test:.3f} ({each.steps:,})"}
 
     def tuned_for_16(self) -> Rows:
-        if self.task.batches >= 1024 * 16 and not self.task.sgd:  # else too few steps are left
-            start = Run("mean", 16, self.task.batches // 16, self.tuned.exponent + 2)
-            tuned = self.hurry(start, _rates_around)
-            yield "Tuned on 16 ranks", {16: self.cell(tuned)}
-            for ranks in (4, 24, 64):
-                run = tuned._replace(method="attach", ranks=ranks, tuned_for=16)
-                yield f"That with `attach` on {ranks}", {16: self.cell(run)}
+        if self.task.batches > 10_000:  # else too few steps are left
+            exponent = self.tuned.exponent + (3 if self.task.sgd else 2)
+            tuned = self.hurry(Run("mean", 16, self.task.batches // 16, exponent), _rates_around)
+            runs = {n: tuned._replace(method="attach", ranks=n, tuned_for=16) for n in (4, 24, 64)}
+            yield "`tuned_for=16`", {n: self.cell(run) for n, run in (runs | {16: tuned}).items()}
 
 
 _NAMES = "attach", "adascale", "rules", "tuned_mean", "faulty", "real", "tuned_for_16"

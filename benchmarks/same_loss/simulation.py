@@ -16,10 +16,9 @@ def _set_gradient(parameter: nn.Parameter, flat: torch.Tensor) -> None:
 
 
 def _cuts(squares: torch.Tensor) -> torch.Tensor:
-    """The guard's weight for each input of each parameter."""
-    stages = squares.where(squares > 0, torch.nan).split(STAGE, 1)
-    medians = [-(-each).nanmedian(1, keepdim=True).values.expand_as(each) for each in stages]
-    ratio = (torch.cat(medians, 1) / squares).sqrt()
+    """The guard's weight for each input of each stage."""
+    median = -(-squares.where(squares > 0, torch.nan)).nanmedian(1, keepdim=True).values
+    ratio = (median / squares).sqrt()
     return ratio.where(ratio < 1 / OUTLIER, 1)
 
 
@@ -41,24 +40,35 @@ def _tree(gram: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     return weights[:, :ranks]
 
 
+def _gram(rows: Tensors) -> torch.Tensor:
+    return torch.stack([each @ each.mT for each in rows]).double()
+
+
 def reduce(model: nn.Module, rows: Tensors, scale: float) -> Measurement:
-    """Leaves the result in `.grad`."""
-    gram = torch.stack([each @ each.T for each in rows]).double()
-    cuts, stage = _cuts(gram.diagonal(0, 1, 2)), torch.arange(len(rows[0])) // STAGE
-    weights, squares = _tree(gram, cuts), cuts**2 * gram.diagonal(0, 1, 2)
-    meet = (stage[:, None] == stage).fill_diagonal_(False) & (cuts[:, :, None] * cuts[:, None] == 1)
+    """In two stages, the first of which has neighbours. Leaves the result in `.grad`."""
+    ranks, count = len(rows[0]), len(rows)
+    rows = [each.unflatten(0, (-1, min(ranks, STAGE))) for each in rows]
+    gram = _gram(rows).flatten(0, 1)
+    cuts = _cuts(gram.diagonal(0, 1, 2))
+    squares = (cuts**2 * gram.diagonal(0, 1, 2)).view(count, -1)
+    meet = (cuts[:, :, None] * cuts[:, None] == 1) & ~torch.eye(gram.shape[1], dtype=torch.bool)
+    products, pairs = (each.view(count, -1).sum(1) for each in (gram * meet, meet))
+    weights = _tree(gram, cuts).float().unflatten(0, (count, -1))
+    rows = [(w[:, None] @ each)[:, 0] for w, each in zip(weights, rows, strict=True)]
+
+    gram = _gram(rows)
+    weights = _tree(gram, torch.ones_like(gram[:, 0]))
     of_inputs, nonzero = squares.sum(1), (squares > 0).sum(1)
     of_result = (weights[:, :, None] * gram * weights[:, None]).sum((1, 2))
-    table = [of_inputs, of_result, of_inputs + (gram * meet).sum((1, 2)), nonzero, meet.sum((1, 2))]
-    weights *= (
-        scale / (of_result * nonzero / of_inputs).nan_to_num(1, 1, 1).clamp(min=1).sqrt()[:, None]
-    )
-    held, layers = C.Holdings(), [*range(len(rows))]
+    table = [of_inputs, of_result, of_inputs + products, nonzero, pairs]
+    lengths = (of_result * nonzero / of_inputs).nan_to_num(1, 1, 1).clamp(min=1).sqrt()
+    weights *= scale / lengths[:, None]
+    held, layers = C.Holdings(), [*range(count)]
     for number, (name, parameter) in enumerate(trained(model).items()):
         _set_gradient(parameter, weights[number].float() @ rows[number])
         held.introduce(number, name, parameter.numel(), False)
     held.take(layers, nn.functional.pad(torch.stack(table, 1), (0, 2)).flatten().tolist(), [])
-    return Measurement(*held.measure(layers, len(rows[0])))
+    return Measurement(*held.measure(layers, ranks))
 
 
 class AdaScale:
@@ -71,7 +81,7 @@ class AdaScale:
     def reduce(self, model: nn.Module, rows: Tensors) -> float:
         """Leaves the mean in `.grad`, and returns the gain over the tuned run."""
         for parameter, each in zip(trained(model).values(), rows, strict=True):
-            _set_gradient(parameter, each.mean(0))
+            _set_gradient(parameter, each.new_full((self.ranks,), 1 / self.ranks) @ each)
         of_mean = sum(each.grad.norm().item() ** 2 for each in trained(model).values())
         squares = sum(each.norm().item() ** 2 for each in rows)
         variance = max((squares - self.ranks * of_mean) / (self.ranks - 1), 1e-12)

@@ -14,11 +14,11 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import torch_adasum as adasum
-from benchmarks.tasks import evaluate, loss_of
 from benchmarks.same_loss import simulation
 from benchmarks.same_loss.gradients import trained
 from benchmarks.same_loss.tasks import Recipe
 from benchmarks.sweep import on_ranks
+from benchmarks.tasks import evaluate, loss_of
 from torch_adasum._attach.clock import Clock
 
 MOMENTUM, WARM_UP, NOISE = 0.9, 0.05, 100
@@ -48,10 +48,9 @@ class Training:
         self.task, self.run, self.model = task, run, task.model()
         self.average = copy.deepcopy(self.model) if task.average else self.model
         kind = torch.optim.SGD if task.sgd else torch.optim.AdamW
-        momentum = {"momentum": run.momentum} if task.sgd else {"betas": (run.momentum, 0.999)}
         parameters = trained(self.model).values()
-        self.optimizer = kind(parameters, weight_decay=task.decay, fused=True, **momentum)
-        self.steps, self.forecast = 0, 0.0
+        self.optimizer = kind(parameters, weight_decay=task.decay, fused=True)
+        self.momentum, self.steps, self.forecast = run.momentum, 0, 0.0
 
     def batches(self) -> Iterator[list[torch.Tensor]]:
         """Inputs and targets, with a row for each rank."""
@@ -70,15 +69,26 @@ class Training:
         task, share = self.task, int(progress) / self.run.total
         warm = min(1, (int(progress) + 1) / (WARM_UP * self.run.total))
         rate = task.rate * 2**self.run.exponent * warm * (1 + math.cos(math.pi * share)) / 2
-        self.optimizer.param_groups[0].update(lr=rate * stretch, weight_decay=task.decay * decay)
+        group = self.optimizer.param_groups[0]
+        group.update(lr=rate * stretch, weight_decay=task.decay * decay)
+        if task.sgd:
+            self._set_momentum_of_sgd()
+        else:
+            group["betas"] = self.momentum, 0.999
         if task.clip:
             nn.utils.clip_grad_norm_(self.model.parameters(), task.clip)
         self.optimizer.step()
         self.optimizer.zero_grad()
         self.steps += 1
 
+    def _set_momentum_of_sgd(self) -> None:
+        """As in Adam, a shorter one leaves the step's length alone."""
+        dampening = 1 - (1 - self.momentum) / (1 - MOMENTUM)
+        self.optimizer.param_groups[0].update(momentum=self.momentum or 1e-9, dampening=dampening)
+
     def update_average(self, advance: float) -> None:
         if self.average is not self.model:
+            advance *= self.task.batches / self.run.total
             pairs = zip(
                 *(each.state_dict().values() for each in (self.average, self.model)), strict=True
             )
@@ -99,7 +109,7 @@ def with_mean(training: Training) -> None:
         else:
             loss_of(training.model, *(each.flatten(0, 1) for each in batch)).backward()
         training.step(step)
-        training.update_average(task.batches / run.total)
+        training.update_average(1)
 
 
 def with_adascale(training: Training) -> None:
@@ -124,9 +134,9 @@ def with_attach(training: Training) -> None:
         for each in rows if run.is_faulty and training.steps % 10 == 9 else []:
             each[-1] += torch.randn_like(each[-1]) * NOISE * each[-1].square().mean().sqrt()
         pace = clock.pace(simulation.reduce(training.model, rows, clock.scale()))
-        if clock.shortens_momentum:  # no task with SGD comes here
-            training.optimizer.param_groups[0]["betas"] = run.momentum**pace.stretch, 0.999
-        training.step(clock.now.progress, pace.stretch, pace.advance / pace.stretch)
+        training.momentum = run.momentum**pace.stretch
+        decay = pace.advance / pace.stretch if pace.advance < 1 else 1
+        training.step(clock.now.progress, pace.stretch, decay)
         clock.tick(pace)
         training.update_average(clock.now.advance)
     training.forecast = clock.forecast(task.ranks[-1])

@@ -62,15 +62,16 @@ class ClockedRun(Simulation):
         self.stretch = 1 if size == tuned_for else self.stretch
 
         self.advance = size / tuned_for if self.keep else 1
-        keeps_momentum = self.keep == "loss" and size >= tuned_for
-        if keeps_momentum:
-            self.advance = gain(size, common) / gain(tuned_for, common)
+        if self.keep == "loss" and size > tuned_for:
+            share = max(0.15, 1 - len(self.advances) / 150)
+            counted = share * common / (share * common + 1 - common)
+            self.advance = gain(size, counted) / gain(tuned_for, counted)
         if clip:
             torch.nn.utils.clip_grad_norm_(parameters, clip)
         self.optimizer.param_groups[0].update(
             lr=rate * self.stretch,
-            betas=(0.9 ** (1 if keeps_momentum else self.stretch), 0.999),
-            weight_decay=DECAY * (self.advance / self.stretch if self.keep else 1),
+            betas=(0.9**self.stretch, 0.999),
+            weight_decay=DECAY * (self.advance / self.stretch if self.advance < 1 else 1),
         )
         self.optimizer.step()
         self.advances.append(self.advance)

@@ -115,6 +115,19 @@ def test_equal_gradients_advance_by_one_and_orthogonal_ones_by_the_batch(
         assert attachment.forecast(1) == pytest.approx(1 / tuned_for)
 
 
+@pytest.mark.ranks(2)
+def test_agreement_counts_less_as_a_run_settles_unless_it_is_whole(rank):
+    half = torch.eye(4)[rank] + torch.eye(4)[3]  # a correlation of 1/2
+    for gradient, first, last in (half, 4 / 3, 2 / (1 + 0.15 / 1.15)), (torch.ones(4), 1, 1):
+        (step, attachment), advances = linear(), []
+        for _ in range(160):
+            step(gradient)
+            advances.append(attachment.advance)
+            assert attachment.stats()["adasum/effective_ranks"] == advances[-1]
+        assert advances[0] == pytest.approx(first)
+        assert advances[128:] == pytest.approx(32 * [last])
+
+
 @pytest.mark.ranks(3)
 def test_the_forecast_for_the_runs_own_ranks_is_what_it_has_saved(rank):
     model, optimizer, attachment = attached_ddp(keep="loss")

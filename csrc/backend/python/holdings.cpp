@@ -148,8 +148,8 @@ Measured Holdings::measure(std::vector<size_t> layers, int inputs) const {
   }
   result.stretch = lengths / static_cast<double>(counted.size());
   result.correlation = inputs * overlaps / static_cast<double>(counted.size());
-  result.passes =
-      static_cast<int>(medianOver(counted, [](const Layer* each) { return each->held.reductions; }));
+  result.passes = static_cast<int>(
+      medianOver(counted, [](const Layer* each) { return each->held.reductions; }));
   return result;
 }
 

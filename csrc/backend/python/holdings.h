@@ -15,7 +15,8 @@ struct Measured {
   int passes = 1;                     // reductions that a typical gradient adds up
   bool isFinite = true;
   std::vector<std::pair<std::string, double>> agreements;
-  // The input that the guard has cut in the most layers, or -1 for none or several, and their share.
+  // The input that the guard has cut in the most layers, or -1 for none or several, and their
+  // share.
   int cutPosition = -1;
   double cutShare = 0;
 };

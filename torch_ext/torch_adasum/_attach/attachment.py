@@ -108,8 +108,7 @@ class Attachment:
         while not self.finished:
             moves = clock.moves
             yield int(clock.now.progress)
-            if self._clock.moves == moves:
-                clock.tick()
+            if self._clock.tick_unless_moved(moves):
                 self._catch_up()
 
     def _catch_up(self) -> None:
@@ -169,7 +168,8 @@ class Attachment:
         lateness = binding.backend.lateness() if binding.backend else ()
         ledger = binding.ledger()
         latest = SKIPPED if ledger and ledger.count_overflows() else binding.latest
-        worth = 0.0 if latest is SKIPPED else clock.worth(clock.correlation)
+        before = max(clock.now.steps_taken - 1, 0)
+        worth = 0.0 if latest is SKIPPED else clock.worth(clock.correlation, before)
         agreements = () if clock.averages else latest.agreements
         return {
             "adasum/stretch": latest.stretch,

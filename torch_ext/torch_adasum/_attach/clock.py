@@ -9,7 +9,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
 from torch_adasum import _stored
-from torch_adasum._attach.gain import Correlation, gain
+from torch_adasum._attach.gain import Correlation, discounted, gain
 from torch_adasum._attach.stretch import Measurement
 
 KEEPS = None, "samples", "loss"
@@ -71,11 +71,6 @@ class Clock:
         """Whether this is the tuned run, whose gradients are only measured."""
         return not self.in_blocks and self.count_ranks() == self.tuned_for
 
-    @property
-    def shortens_momentum(self) -> bool:
-        """That makes the ranks agree more, which would slow the clock."""
-        return self.keep != "loss" or self.count_ranks() < self.tuned_for
-
     def scale(self, correlation: Correlation | None = None) -> float:
         """For gradients. Those of a step come before its correlation, so they get the last one."""
         if self.in_blocks or self.averages:
@@ -84,14 +79,14 @@ class Clock:
         known = (correlation or self.correlation) if ranks > 1 else Correlation()
         return known.scale(ranks, self.tuned_for)
 
-    def worth(self, correlation: Correlation | None) -> float:
+    def worth(self, correlation: Correlation | None, steps_before: int) -> float:
         """How many of the tuned run's steps one is worth. None is for one that tells nothing."""
         ranks = self.count_ranks()
         if ranks <= self.tuned_for:  # the gain would err on the wrong side
             return ranks / self.tuned_for
         if correlation is None or not correlation.weight:
             return 1.0
-        common = correlation.of_steps
+        common = discounted(correlation.of_steps, steps_before)
         return gain(ranks, common) / gain(self.tuned_for, common)
 
     def pace(self, measurement: Measurement) -> Pace:
@@ -102,7 +97,7 @@ class Clock:
         if self.keep == "samples":
             advance = self.count_ranks() / self.tuned_for
         elif self.keep == "loss":
-            advance = self.worth(correlation if is_measured else None)
+            advance = self.worth(correlation if is_measured else None, self.now.steps_taken)
         scale = self.scale(correlation) if is_measured or self.count_ranks() == 1 else 1.0
         return Pace(measurement.stretch * scale, advance, correlation)
 
@@ -115,13 +110,19 @@ class Clock:
         if self.total is not None and now.progress < self.total < progress:
             progress, advance = float(self.total), self.total - now.progress
         if correlation is not self.correlation:
-            common = correlation.of_steps
+            common = discounted(correlation.of_steps, now.steps_taken)
             redundancy = now.redundancy + advance * common / (1 + (self.tuned_for - 1) * common)
             now = replace(now, measured=now.measured + advance, redundancy=redundancy)
         place, taken = self.next_place or now.place, now.steps_taken + 1
         self.before, self.correlation, self.next_place = now.progress, correlation, None
         self.now = replace(now, progress=progress, advance=advance, steps_taken=taken, place=place)
         self.moves += 1
+
+    def tick_unless_moved(self, moves: int) -> bool:
+        """For the end of a loop's pass, in which the optimizer may have taken no step."""
+        if is_due := self.moves == moves:
+            self.tick()
+        return is_due
 
     def start_at(self, progress: float, epoch_length: int) -> None:
         """Without a state, the count of steps is one that this run cannot have passed."""

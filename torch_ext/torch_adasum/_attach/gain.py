@@ -10,6 +10,7 @@ from typing import NamedTuple
 from torch_adasum._attach.stretch import Measurement
 
 _SMOOTHING = 0.75
+_SETTLING_STEPS, _SETTLED_SHARE = 150, 0.15
 
 
 def gain(ranks: float, correlation: float) -> float:
@@ -19,6 +20,14 @@ def gain(ranks: float, correlation: float) -> float:
 def of_means(count: float, correlation: float) -> float:
     """The correlation of two means of `count` gradients each. 1 / count undoes that."""
     return correlation * gain(count, correlation)
+
+
+def discounted(correlation: float, steps_taken: int) -> float:
+    """The part of it that slows the clock. 0 and 1 stay as they are.
+
+    Once a run has settled, much of what the ranks agree on only takes back their earlier steps.
+    """
+    return of_means(max(_SETTLED_SHARE, 1 - steps_taken / _SETTLING_STEPS), correlation)
 
 
 class Correlation(NamedTuple):

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import weakref
-from dataclasses import replace
 from types import MethodType
 from typing import Any
 
@@ -77,7 +76,7 @@ class _StretchedStep:
     def __init__(self, optimizer: Optimizer, recipe: Recipe, ledger: Ledger) -> None:
         self.ledger = ledger
         self.is_stepping = False
-        self._recipe, self._without_momenta = recipe, replace(recipe, momenta=())
+        self._recipe = recipe
         self._restore = contextlib.ExitStack()
         self._depth = 0  # a subclass's step() may run the hooks again, through its parent's
         self._change: Change | None = None
@@ -165,9 +164,8 @@ class _StretchedStep:
             modules.clear()
         if self._measured is None or self.ledger.has_reduced_for(optimizer):
             self._measured = self.ledger.measure(optimizer)
-        clock, (stretch, advance, _) = self.ledger.clock, self._measured.pace
-        if clock.keep and advance != stretch:  # the weights decay as much as in the tuned run
+        stretch, advance, _ = self._measured.pace
+        if advance < 1:  # or the weights would decay more than in the tuned run
             self._recipe.scale_decay(optimizer, advance / stretch, self._restore)
         if stretch != 1:
-            recipe = self._recipe if clock.shortens_momentum else self._without_momenta
-            recipe.stretch_settings(optimizer, stretch, self._restore)
+            self._recipe.stretch_settings(optimizer, stretch, self._restore)

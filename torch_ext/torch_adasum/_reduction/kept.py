@@ -28,7 +28,9 @@ class InOnePass:
     def compare(self, backend: C.Backend, replicas: dist.ProcessGroup) -> None:
         """All ranks of the backend call this after each pass. It waits for no GPU."""
         own, self._checksum = self._checksum, 0
-        bounds = torch.full((dist.get_world_size(), 2), -torch.inf, dtype=torch.float64, device="cpu")
+        bounds = torch.full(
+            (dist.get_world_size(), 2), -torch.inf, dtype=torch.float64, device="cpu"
+        )
         if _compat.in_backward():
             bounds[min(_compat.c10d.ranks_of(replicas))] = bounds.new_tensor([own, -own])
         reduce_now(backend, bounds, dist.ReduceOp.MAX)

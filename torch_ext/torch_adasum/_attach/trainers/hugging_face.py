@@ -164,8 +164,7 @@ class _Run:
 
     def _end_step(self, plain: Plain, args: Any, state: Any, control: Any) -> Any:
         clock = self._binding.current_clock()
-        if clock.moves == self._moves:
-            clock.tick()
+        clock.tick_unless_moved(self._moves)
         self._note_progress()
         self._uncounted += 1
         count = min(int(clock.now.progress * self._unit + 1e-9), state.max_steps - 1)

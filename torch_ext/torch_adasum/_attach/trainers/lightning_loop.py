@@ -186,8 +186,7 @@ class Run:
         outputs = plain(*arguments)
         if self._trainer.global_step > count:
             clock, progress = self._binding.current_clock(), self._loop.batch_progress
-            if clock.moves == moves:
-                clock.tick()
+            clock.tick_unless_moved(moves)
             if int(clock.now.progress) <= count:
                 progress.increment_by(-1 - (progress.current.ready - 1) % self._window)
                 self._count_steps(-1)
