@@ -20,6 +20,8 @@ from clocked import ClockedRun, logged
 from reference import bits, everyones
 from test_attach_layouts import mesh_of, shard, split
 from torch_adasum import attach
+from torch_adasum._attach.clock import Clock
+from torch_adasum._attach.stretch import Measurement
 
 pytestmark = pytest.mark.transports("shared")
 
@@ -134,6 +136,20 @@ def test_the_forecast_for_the_runs_own_ranks_is_what_it_has_saved(rank):
     train(model, optimizer, range(6))
     assert 1.1 < attachment.progress / 6 < 3
     assert attachment.forecast(3) == pytest.approx(attachment.progress / 6)
+
+
+@pytest.mark.parametrize("total", [300, 1000, 16000])
+@pytest.mark.parametrize(("ranks", "tuned_for"), [(2, 1), (8, 1), (8, 16)])
+def test_the_forecast_knows_that_more_ranks_have_fewer_steps_to_settle(total, ranks, tuned_for):
+    def clock_after_run(ranks):
+        clock = Clock(tuned_for, "loss")
+        clock.count_ranks, clock.total = lambda: ranks, total
+        while clock.now.progress < total:
+            clock.tick(clock.pace(Measurement(correlation=0.05)))
+        return clock
+
+    saved = total / clock_after_run(64).now.steps_taken
+    assert clock_after_run(ranks).forecast(64) == pytest.approx(saved, rel=0.1)
 
 
 @pytest.mark.parametrize("seed", range(20))

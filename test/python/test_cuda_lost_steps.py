@@ -252,6 +252,7 @@ def lose_a_peer_before_a_captured_step(rank):
         with pytest.raises(dist.DistBackendError, match="rank 1"):
             torch.cuda.CUDAGraph.replay("bad")
     assert replays == ["good"]
+    assert not any(each.grad.any() for each in model.parameters())
 
 
 def test_a_step_in_a_cuda_graph_is_guarded_too(workers):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
 from torch_adasum import _stored
-from torch_adasum._attach.gain import Correlation, discounted, gain
+from torch_adasum._attach.gain import Correlation, Experience, discounted, gain
 from torch_adasum._attach.stretch import Measurement
 
 KEEPS = None, "samples", "loss"
@@ -38,7 +38,7 @@ class Reading:
     advance: float = 0.0
     steps_taken: int = 0
     place: Place = Place()  # noqa: RUF009
-    # Over the steps that measured a correlation: their advances, and those times forecast()'s q.
+    # Over the steps that measured a correlation: their advances, and those times the redundancy.
     measured: float = 0.0
     redundancy: float = 0.0
 
@@ -138,14 +138,13 @@ class Clock:
         return self.now.progress // interval > self.before // interval
 
     def forecast(self, ranks: float) -> float:
-        """k > t ranks take (t / k) (1 + (k - t) q) of the tuned run's steps."""
         if not self.now.measured:
             raise RuntimeError(
                 "adasum: a forecast needs a step on at least two ranks. On as many ranks as "
                 "tuned_for, only attach(..., keep='loss') measures how they agree."
             )
-        extra = max(0.0, ranks - self.tuned_for)
-        return ranks / self.tuned_for / (1 + extra * self.now.redundancy / self.now.measured)
+        steps, redundancy = max(self.now.steps_taken, 1), self.now.redundancy / self.now.measured
+        return Experience(self.count_ranks(), self.tuned_for, steps, redundancy).forecast(ranks)
 
     def state_dict(self) -> dict[str, Any]:
         settings = {"version": _VERSION, "tuned_for": self.tuned_for}

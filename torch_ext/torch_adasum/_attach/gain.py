@@ -27,7 +27,39 @@ def discounted(correlation: float, steps_taken: int) -> float:
 
     Once a run has settled, much of what the ranks agree on only takes back their earlier steps.
     """
-    return of_means(max(_SETTLED_SHARE, 1 - steps_taken / _SETTLING_STEPS), correlation)
+    return of_means(_share(steps_taken), correlation)
+
+
+def _share(steps_taken: float) -> float:
+    return max(_SETTLED_SHARE, 1 - steps_taken / _SETTLING_STEPS)
+
+
+def _mean_share(steps: float) -> float:
+    falling = min(steps, (1 - _SETTLED_SHARE) * _SETTLING_STEPS)
+    return (falling * _share(falling / 2) + (steps - falling) * _SETTLED_SHARE) / steps
+
+
+class Experience(NamedTuple):
+    """Of a run so far."""
+
+    ranks: int
+    tuned_for: float
+    steps: int
+    redundancy: float  # the mean over its progress of ρ / (1 + (tuned_for - 1) ρ), as discounted
+
+    def forecast(self, ranks: float) -> float:
+        """More ranks take fewer steps, and so have more of them before the run has settled."""
+        own = saving = self._saving(self.ranks, 1)
+        for _ in range(20):
+            steps = self.steps * own / saving
+            saving = self._saving(ranks, _mean_share(steps) / _mean_share(self.steps))
+        return saving
+
+    def _saving(self, ranks: float, share: float) -> float:
+        if ranks <= self.tuned_for:
+            return ranks / self.tuned_for
+        common = of_means(share, self.redundancy / (1 - (self.tuned_for - 1) * self.redundancy))
+        return gain(ranks, common) / gain(self.tuned_for, common)
 
 
 class Correlation(NamedTuple):

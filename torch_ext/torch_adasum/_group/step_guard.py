@@ -19,6 +19,7 @@ from torch_adasum._native import C
 
 # Optimizers whose step calls confirm_calls() later, where it waits for the GPU anyway.
 self_confirming: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+_captured: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # whose step is in a CUDA graph
 
 # The backends over NCCL that the next step will ask, and those that any step has.
 _watched: weakref.WeakSet[C.Backend] = weakref.WeakSet()
@@ -43,12 +44,22 @@ def confirm_calls(optimizer: Optimizer) -> None:
         return
     if torch.cuda.is_current_stream_capturing():
         if _watched:  # a replay of this step will run none of the optimizer's hooks
-            _compat.call_before_replays(_confirm_all)
+            _captured.add(optimizer)
+            _compat.call_before_replays(_before_replay)
         return
     try:
         _confirm_all()
     except dist.DistBackendError:
         optimizer.zero_grad()  # or a step on the next group would apply them
+        raise
+
+
+def _before_replay() -> None:
+    try:
+        _confirm_all()
+    except dist.DistBackendError:
+        for each in _captured:
+            each.zero_grad(set_to_none=False)  # the graph has their addresses
         raise
 
 
