@@ -23,7 +23,7 @@ CHECKS := $(filter test lint,$(MAKECMDGOALS))
 CXX_FILES := $(shell find csrc test -regex '.*\.\(cpp\|h\|inc\|cu\|cuh\)')
 
 .PHONY: demo test lint format bench conformance test-gpu test-versions test-install packages
-.PHONY: test-multinode test-sanitizers test-arm convergence convergence-attach soak FORCE
+.PHONY: test-multinode test-sanitizers test-arm convergence soak FORCE
 .PHONY: same-loss test-long test-optimizers convergence-local slow-link checks build-core run-test run-cpp-tests run-python-tests run-lint
 .PHONY: simulated-gpu run-gpu-tests check-sass host-work test-mutations peers crowded recovery
 ifndef PARALLEL
@@ -108,13 +108,10 @@ convergence: $(VENV)/.package $(VENV)/.plots
 	tools/on-loopback python benchmarks/convergence.py
 
 # Outside tools/on-loopback, since two tasks download a model.
-convergence-attach: $(VENV)/.package $(VENV)/.plots $(VENV)/.test
+same-loss: $(VENV)/.package $(VENV)/.plots $(VENV)/.test
 	@tools/need-packages dataset-fashion-mnist bible-kjv
-	GLOO_SOCKET_IFNAME=lo python -m benchmarks.attach $(if $(TASKS),--tasks $(TASKS))
-
-same-loss: $(VENV)/.package $(VENV)/.test
-	@tools/need-packages dataset-fashion-mnist bible-kjv
-	GLOO_SOCKET_IFNAME=lo python -m benchmarks.same_loss $(if $(TASKS),--tasks $(TASKS))
+	GLOO_SOCKET_IFNAME=lo python -m benchmarks.same_loss \
+	  $(if $(TASKS),--tasks $(TASKS),--plot docs/same-loss.png)
 
 convergence-local: $(VENV)/.package $(VENV)/.test
 	@tools/need-packages dataset-fashion-mnist bible-kjv

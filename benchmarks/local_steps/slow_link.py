@@ -34,7 +34,7 @@ from benchmarks.local_steps.training import (
 from benchmarks.tasks import TASKS, Task, evaluate
 
 DDP, POST_LOCAL, OURS = "Stock DDP", "PostLocalSGDOptimizer", "DistributedOptimizer"
-# The rate and momentum that benchmarks.attach finds best for the mean on 8 ranks.
+# The best rate and momentum for the mean on 8 ranks, by the validation loss.
 TUNED = {"transformer": (0.024, 0.7), "lenet": (0.024, 0.9), "minilm-lora": (0.008, 0.3)}
 POINTS = 16
 SAMPLES = [1, 1.25, 1.5, 1.75, 2, 2.25, 2.5, 3, 4]

@@ -16,7 +16,7 @@ from benchmarks.tasks import Task, evaluate, loss_of, share_of_peak
 
 RANKS = 8
 AVG, ADASUM, NORMALIZED = "AVG", "ADASUM", "ADASUM, normalized"
-# What benchmarks.attach finds best on one rank.
+# The best on one rank, by the validation loss, among rates √2 apart.
 RATES = {"transformer": 0.0085, "lenet": 0.0085, "minilm": 0.0002, "minilm-lora": 0.0028}
 
 

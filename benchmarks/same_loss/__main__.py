@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.same_loss.comparisons import PARTS, Comparison
+from benchmarks.same_loss.plot import plot
 from benchmarks.same_loss.tasks import TASKS
 from benchmarks.same_loss.training import Outcome, Run, perform
 from benchmarks.sweep import remembering
@@ -23,20 +24,25 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--ranks", type=int, nargs="+")
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--plot", type=Path)
     arguments = parser.parse_args()
 
     torch.set_num_threads(1)  # so that the process can be forked
     torch.set_flush_denormal(True)
+    comparisons = []
     for name in arguments.tasks:
         task, path = TASKS[name](), Path(__file__).with_name("results") / f"{name}.jsonl"
         score = remembering(path, Run, partial(perform, task), Outcome)
         comparison = Comparison(task, score, arguments.seeds, arguments.ranks or task.ranks)
+        comparisons.append(comparison)
         rows = [row for part in arguments.parts for row in PARTS[part](comparison)]
         print(f"\n{task.title}, one rank: {comparison.cell(comparison.tuned)}\n")
         columns = sorted({ranks for _, cells in rows for ranks in cells})
         print(f"| Ranks | {' | '.join(map(str, columns))} |\n{'|---' * (1 + len(columns))}|")
         for title, cells in rows:
             print(f"| {title} | {' | '.join(cells.get(each, '') for each in columns)} |")
+    if arguments.plot:
+        plot(comparisons, arguments.plot)
 
 
 if __name__ == "__main__":

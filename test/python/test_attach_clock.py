@@ -190,6 +190,16 @@ def test_steps_every_and_schedulers_agree_with_plain_counting(seed):
     assert crossed == [(i, ends[i + 1] // interval > ends[i] // interval) for i, _ in crossed]
 
 
+def test_a_loop_for_each_epoch_goes_on_and_must_have_a_later_end():
+    attachment = attach(model := Model(), adamw(model.parameters()), 0.5, keep="samples")
+    epochs = [[*attachment.steps(4 * (epoch + 1), data=range(3))] for epoch in range(2)]
+    assert epochs == [[(0, 0), (2, 1)], [(4, 2), (6, 0)]]
+    with pytest.raises(ValueError, match="already at step 8"):
+        next(attachment.steps(4))
+    attachment.load_state_dict(attachment.state_dict())
+    assert [*attachment.steps(8)] == []  # a finished run may be resumed
+
+
 def test_what_cannot_follow_is_refused():
     model = Model()
     attachment = attach(model, optimizer := adamw(model.parameters()), keep="LOSS")

@@ -26,6 +26,7 @@ class Attachment:
     def __init__(self, binding: Binding) -> None:
         self._binding = binding
         self._schedulers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._ended_at = -1  # the clock's moves, after the latest pass of steps()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Attachment, (self._binding,)
@@ -89,6 +90,7 @@ class Attachment:
 
         Raises:
             RuntimeError: if the data runs out, and cannot start anew.
+            ValueError: if an earlier loop has already reached `total`.
         """
         total = positive_number("total", total, or_zero=True)
         start = positive_number("start", start, or_zero=True)
@@ -104,12 +106,19 @@ class Attachment:
         clock.total = total
         if start and not clock.is_loaded:
             clock.start_at(start, length)
+        if self.finished and self._ended_at == clock.moves:
+            raise ValueError(
+                f"adasum: the run is already at step {clock.now.progress:g}, so steps({total:g}) "
+                "would train nothing. It counts from the run's start: in a loop over epochs, give "
+                "it (epoch + 1) * per_epoch."
+            )
         self._catch_up()
         while not self.finished:
             moves = clock.moves
             yield int(clock.now.progress)
             if self._clock.tick_unless_moved(moves):
                 self._catch_up()
+            self._ended_at = clock.moves
 
     def _catch_up(self) -> None:
         for each in self._schedulers:
