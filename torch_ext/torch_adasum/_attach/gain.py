@@ -45,7 +45,7 @@ class Experience(NamedTuple):
     ranks: int
     tuned_for: float
     steps: int
-    redundancy: float  # the mean over its progress of ρ / (1 + (tuned_for - 1) ρ), as discounted
+    redundancy: float  # the mean of c / (1 + (tuned_for - 1) c), for the discounted correlation c
 
     def forecast(self, ranks: float) -> float:
         """More ranks take fewer steps, and so have more of them before the run has settled."""
