@@ -17,7 +17,7 @@ def plot(comparisons: list[Comparison], path: Path) -> None:
             steps = [each.task.batches, *(each.average(run, "steps") for run in runs)]
             label = each.task.title if method == "attach" else None
             axes.loglog([1, *each.ranks], steps, style, color=f"C{number}", label=label, base=2)
-    dotted = Line2D([], [], color="gray", linestyle=":", label="AdaScale on each")
+    dotted = Line2D([], [], color="gray", linestyle=":", label="AdaScale, whatever its loss")
     figure.legend(
         handles=[*axes.get_legend_handles_labels()[0], dotted], loc="outside right center"
     )

@@ -23,6 +23,7 @@ from attached import Model, Simulation, adamw, attached_ddp, batch, stretch_of, 
 from optimizers import STRETCH, Given
 from test_attach_layouts import mesh_of, shard, split
 from torch_adasum import adasum_hook, attach
+from torch_adasum._reduction import contents
 
 pytestmark = pytest.mark.transports("shared")
 
@@ -174,6 +175,17 @@ def test_and_in_a_column_of_tensor_parallelism(rank):
         parameters[0].grad.zero_()
     with pytest.raises(RuntimeError, match="only some ranks"):
         model(batch(mesh.get_local_rank("dp"), 1)).backward()
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.complex64], ids=str
+)
+def test_only_zeros_of_either_sign_count_as_discarded(dtype):
+    zeros = -torch.zeros(40, 30, dtype=dtype)
+    gradients = [zeros, zeros[:0], torch.eye(9, dtype=dtype)[1:, 0]]
+    for at, value in (0, 2.0), (5, torch.finfo(dtype).tiny), (1199, -1.0), (0, torch.nan):
+        gradients.append(zeros.clone().put_(torch.tensor(at), torch.tensor(value, dtype=dtype)))
+    assert contents.nonzero(gradients).tolist() == [0, 0, 0, 1, 1, 1, 1]
 
 
 class Pair(nn.ModuleList):

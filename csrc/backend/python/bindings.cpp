@@ -14,6 +14,7 @@
 #include "backend/python/kernel_probe.h"
 #include "backend/python/recorded_calls.h"
 #include "backend/tensors/checksum.h"
+#include "backend/tensors/nonzero.h"
 #include "transport/gloo/gloo_transport.h"
 #include "transport/shared_memory/memory_file.h"
 #include "transport/shared_memory/shared_memory_transport.h"
@@ -233,6 +234,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("plain_parameters", &plainParameters, "bucket"_a);
   module.def("wait_ahead_of_ddp", &waitAheadOfDdp, "work"_a, WithoutGil());
   module.def("checksums", &checksums, "tensors"_a, "copies"_a, WithoutGil());
+  module.def("starts_nonzero", &startsNonzero, "tensors"_a);
   module.def("recorded_calls", &recordedCalls);
   module.def("forget_recorded_calls", [] { FlightRecorder::ofProcess().clear(); });
   module.def("instruction_set", [] { return fastestLoops().name; });

@@ -122,12 +122,13 @@ class Accumulation:
 
     def _watch(self, parameter: torch.Tensor) -> None:
         node = _node_of(parameter)
-        node.register_prehook(
-            partial(_call, weakref.WeakMethod(self._before_adding), id(parameter))
-        )
+        node.register_prehook(partial(self._before_adding, weakref.ref(self), id(parameter)))
         self._nodes[id(parameter)] = node
 
-    def _before_adding(self, key: int) -> None:
+    @staticmethod
+    def _before_adding(owner: "weakref.ref[Accumulation]", key: int, _: object) -> None:
+        if (self := owner()) is None:
+            return
         self._reduced.discard(key)
         with self._lock:
             if self._copies or key in self._untouched:
@@ -166,11 +167,6 @@ def _node_of(parameter: torch.Tensor) -> Any:
     """Also of one that is frozen, which keeps its node for when it is thawed."""
     with thawed(parameter):
         return torch.autograd.graph.get_gradient_edge(parameter).node
-
-
-def _call(method: Callable[[], Any], key: int, _: object) -> None:
-    if (alive := method()) is not None:
-        alive(key)
 
 
 def _with_gradients(parameters: Tensors) -> Tensors:

@@ -6,6 +6,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from torch_adasum import _compat
+from torch_adasum._native import C
 
 _SAMPLE = 256
 
@@ -15,7 +16,9 @@ def nonzero(gradients: Sequence[torch.Tensor]) -> torch.Tensor:
     local = [_compat.model.local_values(each) for each in gradients]
     device = next((each.device for each in local if not each.is_cpu), None)
     if device is None:
-        return torch.tensor([*map(_is_nonzero, local)], dtype=torch.float64, device="cpu")
+        glances = zip(local, C.starts_nonzero(local), strict=True)
+        flags = [is_sure or _is_nonzero(each) for each, is_sure in glances]
+        return torch.tensor(flags, dtype=torch.float64, device="cpu")
     alike: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
     for each in local:
         alike.setdefault((each.device, each.dtype), []).append(each)
@@ -25,10 +28,10 @@ def nonzero(gradients: Sequence[torch.Tensor]) -> torch.Tensor:
 
 
 def _is_nonzero(tensor: torch.Tensor) -> bool:
-    """The first element or a sample nearly always answers, which saves a pass over memory."""
+    """A sample nearly always answers, which saves a pass over memory."""
     if tensor.numel() == 0:
         return False
-    if tensor.as_strided((), ()).item() or sample(tensor).any():
+    if sample(tensor).any():
         return True
     return any(map(bool, _reals(tensor).aminmax()))
 
