@@ -29,7 +29,6 @@ class Task:
     batches: int  # of all ranks together
     rate: float  # where the search for one rank's rate starts
     clip: float | None = None
-    ranks: tuple[int, ...] = (4, 8, 16, 32)
 
 
 def loss_of(model: nn.Module, inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -150,7 +149,7 @@ def minilm(lora: bool) -> Task:
     title, rate = ("MiniLM, LoRA", 0.002) if lora else ("MiniLM, full", 0.0002)
     model = partial(BookOfVerse, len(numbers), lora)
     model()  # or each forked rank would spend seconds on its imports
-    return Task(title, model, *splits, batch=4, batches=1024, rate=rate, clip=1, ranks=(8, 16, 32))
+    return Task(title, model, *splits, batch=4, batches=1024, rate=rate, clip=1)
 
 
 TASKS: dict[str, Callable[[], Task]] = {

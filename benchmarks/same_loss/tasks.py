@@ -1,7 +1,7 @@
 """The tuned runs. `batches` is their number of steps on one rank."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 from torch import nn
@@ -13,6 +13,7 @@ from benchmarks.tasks import Task
 
 @dataclass
 class Recipe(Task):
+    ranks: tuple[int, ...] = (4, 8, 16, 64)
     decay: float = 0.01
     sgd: bool = False  # else AdamW
     average: float = 0  # the decay of a moving average of the weights, which is then evaluated
@@ -20,7 +21,7 @@ class Recipe(Task):
 
 
 def _recipe(task: Task, **changes: object) -> Recipe:
-    return replace(Recipe(**vars(task)), **{"ranks": (4, 8, 16, 64), **changes})
+    return Recipe(**vars(task) | changes)
 
 
 def transformer() -> Recipe:

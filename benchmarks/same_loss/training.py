@@ -102,8 +102,9 @@ class Training:
 
 def with_mean(training: Training) -> None:
     task, run = training.task, training.run
+    normalizes = any(isinstance(each, nn.BatchNorm1d) for each in training.model.modules())
     for step, batch in zip(range(run.total), training.batches(), strict=False):
-        if run.ranks > 1 and task.average:  # each rank's statistics
+        if run.ranks > 1 and normalizes:  # each rank's statistics
             rows = task.gradients(training.model, *batch)
             simulation.AdaScale(run.ranks, 1).reduce(training.model, rows)
         else:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
 from torch_adasum import _stored
-from torch_adasum._attach.gain import Correlation, Experience, discounted, gain
+from torch_adasum._attach.gain import Correlation, Experience, discounted, relative_gain
 from torch_adasum._attach.stretch import Measurement
 
 KEEPS = None, "samples", "loss"
@@ -87,7 +87,7 @@ class Clock:
         if correlation is None or not correlation.weight:
             return 1.0
         common = discounted(correlation.of_steps, steps_before)
-        return gain(ranks, common) / gain(self.tuned_for, common)
+        return relative_gain(ranks, self.tuned_for, common)
 
     def pace(self, measurement: Measurement) -> Pace:
         """It changes nothing."""

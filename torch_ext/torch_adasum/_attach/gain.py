@@ -17,6 +17,10 @@ def gain(ranks: float, correlation: float) -> float:
     return ranks / (1 + (ranks - 1) * correlation)
 
 
+def relative_gain(ranks: float, tuned_for: float, correlation: float) -> float:
+    return gain(ranks, correlation) / gain(tuned_for, correlation)
+
+
 def of_means(count: float, correlation: float) -> float:
     """The correlation of two means of `count` gradients each. 1 / count undoes that."""
     return correlation * gain(count, correlation)
@@ -59,7 +63,7 @@ class Experience(NamedTuple):
         if ranks <= self.tuned_for:
             return ranks / self.tuned_for
         common = of_means(share, self.redundancy / (1 - (self.tuned_for - 1) * self.redundancy))
-        return gain(ranks, common) / gain(self.tuned_for, common)
+        return relative_gain(ranks, self.tuned_for, common)
 
 
 class Correlation(NamedTuple):
@@ -89,5 +93,5 @@ class Correlation(NamedTuple):
 
         With one pass in a step, it is 1 / √gain(tuned_for).
         """
-        worth = gain(ranks, self.of_steps) / gain(tuned_for, self.of_steps)
+        worth = relative_gain(ranks, tuned_for, self.of_steps)
         return math.sqrt(worth / gain(ranks, self.of_passes))
