@@ -72,8 +72,8 @@ if(ADASUM_TORCH_DIR)
   target_link_libraries(torch INTERFACE -ltorch_cpu -lc10)
 
   find_sources(backend_sources
-    backend/c10d backend/engine backend/group backend/grouped backend/standard backend/tensors
-    backend/device backend/trace backend/watch transport/gloo transport/nccl transport/staged)
+    backend/c10d backend/engine backend/group backend/ops backend/monitor backend/tensors
+    backend/device transport/gloo transport/nccl transport/staged)
   list(FILTER backend_sources EXCLUDE REGEX "cuda.cpp$")
   add_library(adasum_backend STATIC ${backend_sources})
   target_link_libraries(adasum_backend PUBLIC adasum_core torch)

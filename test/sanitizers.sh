@@ -22,7 +22,7 @@ for sanitizer in ${1:-address,undefined thread}; do
     ignore_noninstrumented_modules=1 suppressions=$PWD/test/tsan-suppressions.txt"
   preload="$(for each in $runtimes libstdc++.so; do c++ -print-file-name=$each; done | xargs)"
   tools/on-simulated-gpu sh -c 'exec setarch -R env LD_PRELOAD="$0 $LD_PRELOAD" "$@"' "$preload" \
-    pytest -q test/python/test_cuda_waiting.py test/python/test_cuda_failures.py \
+    pytest -q test/python/gpu/test_waiting.py test/python/gpu/test_failures.py \
     -k 'not raises_exits and not foreseen'
   if grep -rs -A30 -e ERROR: -e 'WARNING: Thread' -e 'runtime error' "$reports"; then
     exit 1

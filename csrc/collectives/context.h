@@ -14,14 +14,22 @@ inline constexpr int64_t kSliceAlignment = 64;
 // One rank's means of running schedules, for one call at a time.
 struct Context {
   Context(Transport& transport, Device& device)
-      : transport(transport), device(device), inbox(device), flat(device), tables(device) {}
+      : transport(transport),
+        device(device),
+        inbox(device),
+        flat(device),
+        staged(device),
+        tables(device) {}
 
-  int64_t scratchBytes() const { return inbox.bytes() + flat.bytes() + tables.bytes(); }
+  int64_t scratchBytes() const {
+    return inbox.bytes() + flat.bytes() + staged.bytes() + tables.bytes();
+  }
 
   Transport& transport;
   Device& device;
   Scratch inbox;   // other ranks' inputs
   Scratch flat;    // the payload in one piece; schedules leave it alone if the payload already is
+  Scratch staged;  // the caller's copies of tensors that cannot travel as they are
   Scratch tables;  // Gram records and coefficients
 
   Waits waits;  // this rank's before the ranks compare a call, and everyone's after

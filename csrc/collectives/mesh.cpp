@@ -23,27 +23,27 @@ std::vector<int> shardsInOrder(const Layout& holders, int shards) {
   return order;
 }
 
-void positionsToRanks(Layout& layout, const std::vector<int>& column) {
+void positionsToRanks(Layout& layout, const std::vector<int>& dpGroup) {
   for (Share& share : layout) {
-    share.rank = column[share.rank];
+    share.rank = dpGroup[share.rank];
   }
 }
 
 }  // namespace
 
-Mesh::Mesh(int rank, const std::vector<std::vector<int>>& columns, int shards, int block,
+Mesh::Mesh(int rank, const std::vector<std::vector<int>>& dpGroups, int shards, int block,
            MeshRule rule)
-    : ranks_(static_cast<int>(columns.size() * columns.at(0).size())),
+    : ranks_(static_cast<int>(dpGroups.size() * dpGroups.at(0).size())),
       shards_(shards),
       block_(block),
       rule_(rule),
-      splitsLayers_(columns.size() > 1),
-      wide_(route(rank, columns, kMaxInputs)),
-      inPairs_(route(rank, columns, 2)) {}
+      splitsLayers_(dpGroups.size() > 1),
+      wide_(route(rank, dpGroups, kMaxInputs)),
+      inPairs_(route(rank, dpGroups, 2)) {}
 
-Mesh::Route Mesh::route(int rank, const std::vector<std::vector<int>>& columns, int radix) const {
+Mesh::Route Mesh::route(int rank, const std::vector<std::vector<int>>& dpGroups, int radix) const {
   const std::vector<int>& own = *std::ranges::find_if(
-      columns, [&](const auto& column) { return std::ranges::count(column, rank) > 0; });
+      dpGroups, [&](const auto& dpGroup) { return std::ranges::count(dpGroup, rank) > 0; });
   const int position = static_cast<int>(std::ranges::find(own, rank) - own.begin());
 
   Route route{planMesh(position, static_cast<int>(own.size()), shards_, block_, radix), {}, {}};
@@ -55,9 +55,9 @@ Mesh::Route Mesh::route(int rank, const std::vector<std::vector<int>>& columns, 
   positionsToRanks(route.plan.shardGroup, own);
   for (Stage& stage : route.plan.stages) {
     stage.sharers.clear();
-    for (const std::vector<int>& column : columns) {
+    for (const std::vector<int>& dpGroup : dpGroups) {
       for (const Share& owner : stage.owners) {
-        stage.sharers.push_back(column[owner.rank]);
+        stage.sharers.push_back(dpGroup[owner.rank]);
       }
     }
     positionsToRanks(stage.owners, own);

@@ -1,11 +1,11 @@
 // How a group's ranks hold a model, for a reduction of its gradients.
 //
-// A *column* is the ranks that have the same part of the model and different data. There is one,
-// or under tensor parallelism one for each part. Payloads move only inside a column, but dot
-// products are added over all columns. A layer that each column has whole is then counted once for
-// each, which changes no coefficient.
+// A *data-parallel group* is the ranks that have the same part of the model and different data.
+// There is one, or under tensor parallelism one for each part. Payloads move only inside such a
+// group, but dot products are added over all of them. A layer that each has whole is then counted
+// once for each, which changes no coefficient.
 //
-// A *block* is neighbours in a column whose mean is one input of Adasum. A *shard group* is
+// A *block* is neighbours in such a group whose mean is one input of Adasum. A *shard group* is
 // neighbours that each end with one chunk of the result. Either size is a multiple of the other.
 // With one shard, the last block may be short.
 //
@@ -25,8 +25,8 @@ namespace adasum {
 
 class Mesh {
  public:
-  // `columns` has every rank of the group once, and all its entries have one length.
-  Mesh(int rank, const std::vector<std::vector<int>>& columns, int shards, int block,
+  // `dpGroups` has every rank of the group once, and all its entries have one length.
+  Mesh(int rank, const std::vector<std::vector<int>>& dpGroups, int shards, int block,
        MeshRule rule = MeshRule::Adasum);
 
   int ranks() const { return ranks_; }
@@ -50,7 +50,7 @@ class Mesh {
   };
 
   const Route& routeFor(DType dtype) const { return radixFor(dtype) == 2 ? inPairs_ : wide_; }
-  Route route(int rank, const std::vector<std::vector<int>>& columns, int radix) const;
+  Route route(int rank, const std::vector<std::vector<int>>& dpGroups, int radix) const;
 
   int ranks_;
   int shards_;

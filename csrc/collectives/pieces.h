@@ -66,7 +66,8 @@ class Pieces {
 
  private:
   static constexpr int64_t kTilesPerThread = 2;
-  // While one rank offers a piece, another may still combine the last and collect the one before.
+  // While one rank publishes a piece, another may still combine the last and collect the one
+  // before.
   static constexpr int64_t kFewestSlots = 3;
 
   int ranks_;

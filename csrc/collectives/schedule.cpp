@@ -85,7 +85,7 @@ void Schedule::reduce(Context& context, const Payload& payload, const Reduction&
   const Plan& plan = planFor(payload, reduction);
   const bool alone = reduction.mesh != nullptr ? plan.empty() : size_ == 1;
   if (reduction.mesh != nullptr && !alone && !inOneStage(payload, reduction)) {
-    reduceOnMesh(context, payload, reduction);  // even if empty, since other columns may not be
+    reduceOnMesh(context, payload, reduction);  // even if empty, since other groups' may not be
     return;
   }
   if (payload.size() == 0) {
@@ -142,20 +142,18 @@ void Schedule::reduceNorms(Context& context, const Payload& payload, const Reduc
   reduce(context, norms, {op});
 }
 
-void Schedule::agreeAndReduce(Context& context, const Signature& signature,
-                              std::span<const Payload> payloads, const Reduction& reduction,
+void Schedule::agreeAndReduce(Context& context, const Signature& signature, const Payload& payload,
+                              const Reduction& reduction,
                               const std::function<void()>& agreed) const {
   context.transport.sharedBuffers();  // which settles its traits
-  if (payloads.size() == 1 && goesWhole(context, payloads[0], reduction)) {
-    const auto inputs = agreeDirectly(context, signature, payloads.data());
+  if (goesWhole(context, payload, reduction)) {
+    const auto inputs = agreeDirectly(context, signature, &payload);
     agreed();
-    reduceWhole(context, planFor(payloads[0], reduction)[0], payloads[0], reduction, inputs);
-    shareNorms(context, payloads[0], reduction);
-    return;
-  }
-  agree(context, signature);
-  agreed();
-  for (const Payload& payload : payloads) {
+    reduceWhole(context, planFor(payload, reduction)[0], payload, reduction, inputs);
+    shareNorms(context, payload, reduction);
+  } else {
+    agree(context, signature);
+    agreed();
     reduce(context, payload, reduction);
   }
 }

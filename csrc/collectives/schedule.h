@@ -23,7 +23,7 @@ class Schedule {
 
   // Both, in a single round where the call is small. Calls `agreed` between the two.
   void agreeAndReduce(
-      Context& context, const Signature& signature, std::span<const Payload> payloads,
+      Context& context, const Signature& signature, const Payload& payload,
       const Reduction& reduction, const std::function<void()>& agreed = [] {}) const;
 
  private:

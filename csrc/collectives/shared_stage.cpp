@@ -1,16 +1,16 @@
-// One stage inside a host, piece by piece (pieces.h). A rank *offers* its input to the others'
+// One stage inside a host, piece by piece (pieces.h). A rank *publishes* its input to the others'
 // pieces by copying it to its buffer. It *multiplies* or *combines* its own piece, reading their
-// offers in place, and *collects* the results of theirs. With three pieces, and | for a barrier:
+// inputs in place, and *collects* the results of theirs. With three pieces, and | for a barrier:
 //
-//     first pass    offer 0 | multiply 0  offer 1 | multiply 1  offer 2 | multiply 2
+//     first pass    publish 0 | multiply 0  publish 1 | multiply 1  publish 2 | multiply 2
 //                   add up the dot products over the ranks, and find the coefficients
-//     second pass   offer 2 | combine 2  offer 1 | collect 2  combine 1  offer 0 | collect 1
+//     second pass   publish 2 | combine 2  publish 1 | collect 2  combine 1  publish 0 | collect 1
 //                   combine 0 | collect 0
 //
 // Only Adasum has a first pass. The second runs backwards, because the last pieces are then still
-// in their slots and need not be offered again.
+// in their slots and need not be published again.
 //
-// A rank whose payload lies in the shared heap *lends* it instead. It offers nothing, and the
+// A rank whose payload lies in the shared heap *lends* it instead. It publishes nothing, and the
 // others read its inputs and its results where they lie.
 #include "collectives/shared_stage.h"
 
@@ -45,7 +45,7 @@ class SharedStage {
     std::fill_n(table.records, table.segments * gramSize(inputs_), 0);
     for (int64_t piece = 0; piece < pieces_.count(); ++piece) {
       if (!allLend()) {
-        offer(piece);
+        publish(piece);
         barrier();
       }
       multiply(piece, table);
@@ -53,10 +53,10 @@ class SharedStage {
     return solve(context_, table, combination, sums, parts);
   }
 
-  void secondPass(const Combination& combination, bool offeredBefore) {
+  void secondPass(const Combination& combination, bool publishedBefore) {
     for (int64_t piece = pieces_.count() - 1; piece >= 0; --piece) {
-      if (!offeredBefore || !pieces_.lastInSlot(piece)) {
-        offer(piece);
+      if (!publishedBefore || !pieces_.lastInSlot(piece)) {
+        publish(piece);
       }
       barrier();
       collect(piece + 1);
@@ -104,7 +104,7 @@ class SharedStage {
     return lent_[from] != nullptr ? lent_[from] + payload_.bytes(range.begin) : inBuffers;
   }
 
-  void offer(int64_t piece) {
+  void publish(int64_t piece) {
     if (lends_) {
       return;
     }

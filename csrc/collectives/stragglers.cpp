@@ -25,17 +25,17 @@ void Waits::merge(const Waits& other) {
 
 bool Stragglers::add(const Waits& waits) {
   elapsed_ += waits.elapsed;
-  verdictLasts_ -= waits.elapsed;
+  expiresIn_ -= waits.elapsed;
   const int64_t delay = waits.second == Waits::kMost ? 0 : waits.second - waits.least;
   if (delay >= kShortestDelay) {
     delays_.push_back({waits.lastRank, delay});
     delayed_ += delay;
-    if (convict(waits.lastRank)) {
+    if (declareIfStraggler(waits.lastRank)) {
       return true;
     }
   }
-  if (verdictLasts_ < 0) {
-    verdict_ = {};
+  if (expiresIn_ < 0) {
+    straggler_ = {};
   }
   // A long healthy past must not hide a straggler that is new.
   if (50 * delayed_ < elapsed_ || delays_.size() == kMostDelays) {
@@ -46,7 +46,7 @@ bool Stragglers::add(const Waits& waits) {
 
 // Only delays of about its usual length count, so that neither a rare long pause, as for a
 // checkpoint, nor many short ones decide.
-bool Stragglers::convict(int rank) {
+bool Stragglers::declareIfStraggler(int rank) {
   std::vector<int64_t> own;
   for (const Delay& delay : delays_) {
     if (delay.rank == rank) {
@@ -73,10 +73,10 @@ bool Stragglers::convict(int rank) {
   if (lead < 0 || cappedCost < kLeastCost || 10 * cappedCost < elapsed_) {
     return false;
   }
-  verdict_ = {rank, static_cast<double>(cost) / 1000,
-              static_cast<double>(std::max(elapsed_, cost)) / 1000};
-  secondsLost_ += verdict_.waited;
-  verdictLasts_ = 2 * elapsed_;
+  straggler_ = {rank, static_cast<double>(cost) / 1000,
+                static_cast<double>(std::max(elapsed_, cost)) / 1000};
+  secondsLost_ += straggler_.waited;
+  expiresIn_ = 2 * elapsed_;
   startAnew();
   return true;
 }

@@ -1,4 +1,4 @@
-// Finds a rank that keeps the others waiting again and again. All ranks reach the same verdict,
+// Finds a rank that keeps the others waiting again and again. All ranks find the same one,
 // since they get the same figures with each comparison of their calls.
 #pragma once
 
@@ -28,11 +28,11 @@ struct Straggler {
 
 class Stragglers {
  public:
-  // With the waits of all ranks. Returns whether that has led to a new verdict.
+  // With the waits of all ranks. Returns whether they have just shown a straggler.
   bool add(const Waits& waits);
 
-  const Straggler& verdict() const { return verdict_; }
-  // Over all verdicts so far.
+  const Straggler& straggler() const { return straggler_; }
+  // To all stragglers so far.
   double secondsLost() const { return secondsLost_; }
 
  private:
@@ -41,14 +41,14 @@ class Stragglers {
     int64_t length;
   };
 
-  bool convict(int rank);
+  bool declareIfStraggler(int rank);
   void startAnew();
 
   std::vector<Delay> delays_;
   int64_t delayed_ = 0;
   int64_t elapsed_ = 0;
-  int64_t verdictLasts_ = 0;
-  Straggler verdict_;
+  int64_t expiresIn_ = 0;
+  Straggler straggler_;
   double secondsLost_ = 0;
 };
 

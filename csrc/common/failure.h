@@ -24,8 +24,9 @@ struct OperationId {
 
 using RanksByValue = std::map<std::string, std::vector<int>>;
 
-// What a roll call found. At most one field is set, and none if there is nothing to say.
-struct Attendance {
+// Who was where, by the ranks' reports of a failure. At most one field is set, and none if there is
+// nothing to say.
+struct Diagnosis {
   std::vector<int> missing = {};
   RanksByValue differentCalls = {};
   std::optional<int> lastToArrive = {};
@@ -59,7 +60,7 @@ struct Failure {
 
   // The backend adds these.
   std::optional<OperationId> operation = {};  // in which it happened
-  Attendance attendance = {};
+  Diagnosis diagnosis = {};
   bool breaksGroup = false;
 };
 

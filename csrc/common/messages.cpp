@@ -81,15 +81,15 @@ std::string causeOf(const Failure& failure) {
   return "";
 }
 
-std::string sentenceOn(const Attendance& attendance) {
-  if (!attendance.missing.empty()) {
-    return "Missing: " + listRanks(attendance.missing) + " (did not arrive, or died). ";
+std::string sentenceOn(const Diagnosis& diagnosis) {
+  if (!diagnosis.missing.empty()) {
+    return "Missing: " + listRanks(diagnosis.missing) + " (did not arrive, or died). ";
   }
-  if (!attendance.differentCalls.empty()) {
-    return "Ranks were in different calls: " + listValues(attendance.differentCalls) + ". ";
+  if (!diagnosis.differentCalls.empty()) {
+    return "Ranks were in different calls: " + listValues(diagnosis.differentCalls) + ". ";
   }
-  if (attendance.lastToArrive) {
-    return "The last to arrive was " + listRanks({*attendance.lastToArrive}) + ". ";
+  if (diagnosis.lastToArrive) {
+    return "The last to arrive was " + listRanks({*diagnosis.lastToArrive}) + ". ";
   }
   return "";
 }
@@ -103,7 +103,7 @@ std::string accountOf(const Failure& failure) {
     return title + " was interrupted";
   }
   return failure.breaksGroup
-             ? title + " failed. " + sentenceOn(failure.attendance) + "Cause: " + causeOf(failure)
+             ? title + " failed. " + sentenceOn(failure.diagnosis) + "Cause: " + causeOf(failure)
              : title + ": " + causeOf(failure);
 }
 

@@ -45,7 +45,7 @@ class SharedBuffers {
   virtual void checkStillLent(int rank) const = 0;
 };
 
-class Mailbox;
+class Messenger;
 
 struct WaitLimits {
   std::chrono::milliseconds timeout = std::chrono::minutes(30);
@@ -63,13 +63,13 @@ struct WaitLimits {
 class Transport {
  public:
   struct Traits {
-    bool interruptible = false;        // honours WaitLimits::interrupt
-    bool allInSharedMemory = false;    // known once it has been used
-    bool overSockets = false;          // some of it, so each round of messages is slow
-    bool lendsMemory = false;          // peers read tensors from the shared heap in place
-    bool takesDeviceMemory = false;    // although it blocks the host; also from a rank to itself
-    bool releasesOnFailure = true;     // or else a failed exchange may use its buffers for ever
-    bool messagesHaveFutures = false;  // the sends and receives of the library behind it
+    bool interruptible = false;      // honours WaitLimits::interrupt
+    bool allInSharedMemory = false;  // known once it has been used
+    bool overSockets = false;        // some of it, so each round of messages is slow
+    bool lendsMemory = false;        // peers read tensors from the shared heap in place
+    bool takesDeviceMemory = false;  // although it blocks the host; also from a rank to itself
+    bool releasesOnFailure = true;   // or else a failed exchange may use its buffers for ever
+    bool sendsToItself = false;      // its Messenger
   };
 
   Transport(int rank, int size) : rank_(rank), size_(size) {}
@@ -102,8 +102,10 @@ class Transport {
 
   virtual Traits traits() const { return {}; }
   virtual SharedBuffers* sharedBuffers() { return nullptr; }
-  // For the user's sends and receives, if the whole group shares memory. Any thread may call it.
-  virtual std::shared_ptr<Mailbox> mailbox(std::chrono::milliseconds /*timeout*/) { return {}; }
+  // For the user's sends and receives, at the first one. Any thread may call it.
+  virtual std::shared_ptr<Messenger> makeMessenger(std::chrono::milliseconds /*timeout*/) {
+    return {};
+  }
   // Before a call: returns how many of its threads this rank may use, which is all or one.
   virtual int takeThreads(int threads) { return threads; }
 

@@ -26,3 +26,6 @@ target_include_directories(host_cuda_headers INTERFACE . cuda_on_host)
 target_compile_options(host_cuda_headers INTERFACE -Wno-unknown-pragmas -fno-strict-aliasing -U_FORTIFY_SOURCE)
 add_library(cuda_on_host OBJECT cuda_on_host/cuda_device.cpp)
 target_link_libraries(cuda_on_host PRIVATE host_cuda_headers)
+
+add_executable(protocols ${PROJECT_SOURCE_DIR}/benchmarks/collectives/protocols.cpp)
+target_link_libraries(protocols PRIVATE adasum_core)

@@ -22,12 +22,11 @@ TEST_CASE("every rank learns who disagrees, keeps its input, and can go on") {
                                                          {"the size", rank == odd ? "big" : "10"}};
                               }};
     try {
-      schedule.agreeAndReduce(context, signature, {rank == odd ? &other : &payload, 1},
-                              {Op::Adasum});
+      schedule.agreeAndReduce(context, signature, rank == odd ? other : payload, {Op::Adasum});
     } catch (const Error& disagreement) {
       errors[rank] = disagreement.what();
     }
-    schedule.agreeAndReduce(context, {}, {&payload, 1}, {Op::Adasum});
+    schedule.agreeAndReduce(context, {}, payload, {Op::Adasum});
   });
 
   const std::string rest = ranks == 3 ? "0, 1" : "0-" + std::to_string(odd - 1);

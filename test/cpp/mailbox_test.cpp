@@ -7,13 +7,13 @@
 
 namespace adasum::test {
 
-TEST_CASE("letters of any size arrive by tag and in order, however they are posted and awaited") {
+TEST_CASE("messages of any size arrive by tag and in order, however they are posted and awaited") {
   const int seed = GENERATE(range(0, 12));
   constexpr int kRanks = 3;
   constexpr int kTags = 4;
-  constexpr int kLetters = 24;  // for each ordered pair
+  constexpr int kMessages = 24;  // for each ordered pair
   const auto lengthOf = [&](int from, int to, int number) {
-    std::minstd_rand random(1 + seed + 100 * (number + kLetters * (from * kRanks + to)));
+    std::minstd_rand random(1 + seed + 100 * (number + kMessages * (from * kRanks + to)));
     random.discard(2);
     return static_cast<int64_t>(random() % (size_t{1} << random() % 20));
   };
@@ -22,12 +22,12 @@ TEST_CASE("letters of any size arrive by tag and in order, however they are post
   ThreadNetwork(kRanks).run([&](Transport& inner) {
     const int rank = inner.rank();
     const auto transport = host.join(inner);
-    const auto mailbox = transport->mailbox(std::chrono::seconds(60));
+    const auto mailbox = transport->makeMessenger(std::chrono::seconds(60));
     std::mt19937 random(seed * kRanks + rank);
-    // A lane is a peer, a direction and a tag. Letters keep their order only inside one.
+    // A lane is a peer, a direction and a tag. Messages keep their order only inside one.
     std::vector<int> lanes;
     for (int lane = 0; lane < kRanks * 2 * kTags; ++lane) {
-      lanes.insert(lanes.end(), lane / (2 * kTags) != rank ? kLetters / kTags : 0, lane);
+      lanes.insert(lanes.end(), lane / (2 * kTags) != rank ? kMessages / kTags : 0, lane);
     }
     std::ranges::shuffle(lanes, random);
     std::map<int, int> posted;
@@ -40,13 +40,13 @@ TEST_CASE("letters of any size arrive by tag and in order, however they are post
       const int64_t length = sends ? lengthOf(rank, peer, number) : lengthOf(peer, rank, number);
       // A receive may be longer than its message.
       const auto bytes = memory.emplace_back(length + (sends ? 0 : 1), random() % 3 == 0).bytes();
-      const auto value = static_cast<std::byte>(1 + number + kLetters * (sends ? rank : peer));
+      const auto value = static_cast<std::byte>(1 + number + kMessages * (sends ? rank : peer));
       std::ranges::fill(bytes, sends ? value : std::byte());
       const auto done = [&, bytes, value, length](int, const std::exception_ptr& error) {
         right += !error && std::ranges::count(bytes, value) == length ? 1 : 0;
         unfinished.count_down();
       };
-      mailbox->add({{peer, bytes.data(), std::ssize(bytes)}, lane % kTags, sends, done});
+      mailbox->post({{peer, bytes.data(), std::ssize(bytes)}, lane % kTags, sends, done});
       if (random() % 8 == 0) {
         mailbox->help([] { return false; }, peer, Clock::now() + std::chrono::microseconds(200));
       }
@@ -54,7 +54,7 @@ TEST_CASE("letters of any size arrive by tag and in order, however they are post
     unfinished.wait();
     mailbox->join();
   });
-  REQUIRE(right == 2 * kRanks * (kRanks - 1) * kLetters);
+  REQUIRE(right == 2 * kRanks * (kRanks - 1) * kMessages);
 }
 
 }  // namespace adasum::test

@@ -24,7 +24,7 @@ void runLarge(Job& job, Algorithm algorithm) {
     Payload payload(std::is_same_v<T, float> ? DType::F32 : DType::F64);
     payload.addLayer(reinterpret_cast<std::byte*>(values.data()), std::ssize(values));
     Schedule(algorithm, context.transport.rank(), job.nodes)
-        .agreeAndReduce(context, {}, {&payload, 1}, {Op::Adasum});
+        .agreeAndReduce(context, {}, payload, {Op::Adasum});
     if (std::ranges::count(values, 1) != std::ssize(values)) {
       throw std::runtime_error("equal inputs must come back unchanged");
     }

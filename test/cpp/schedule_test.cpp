@@ -134,8 +134,7 @@ TEST_CASE("every rank gets the squared norms of the inputs and of the result") {
   job.run([&](Context& context, const Payload& payload) {
     const int rank = context.transport.rank();
     Schedule(algorithm, rank, job.nodes)
-        .agreeAndReduce(context, {}, {&payload, 1},
-                        {.op = Op::Adasum, .norms = norms[rank].data()});
+        .agreeAndReduce(context, {}, payload, {.op = Op::Adasum, .norms = norms[rank].data()});
   });
   for (size_t layer = 0; layer < 3; ++layer) {
     const auto& inputs = job.inputs[layer];

@@ -22,7 +22,7 @@ void expectBitsOfMessages(Job& job, int sharers, int64_t bytesPerRank, Algorithm
       payload.addLayer(layer.data(), layer.size());
     }
     const Schedule schedule(algorithm, inner.rank(), job.nodes);
-    schedule.agreeAndReduce(context, {}, {&payload, 1}, {op});
+    schedule.agreeAndReduce(context, {}, payload, {op});
     schedule.reduce(context, payload, {op});
   });
   for (size_t rank = 0; rank < data.size(); ++rank) {
@@ -99,7 +99,7 @@ TEST_CASE("so it does whichever ranks lend their payloads, and with pieces for s
       payload.addLayer(at, layer.size());
     }
     segment->cores().report().threads = threads;  // as if it had the cores
-    schedule.agreeAndReduce(context, {}, {&payload, 1}, {op});
+    schedule.agreeAndReduce(context, {}, payload, {op});
     results[rank].assign(memory.bytes().begin(), memory.bytes().end());
     schedule.agree(context, {});
   });

@@ -117,7 +117,7 @@ bool scattersSums(const Cluster& cluster, Rounds& rounds, const std::vector<int6
 
 bool sums(const Cluster& cluster, Rounds& rounds, int64_t length) {
   const Parts parts(cluster, rounds.rank(), {length});
-  allReduce(rounds, kSum, parts.bytes[0]);
+  allReduce(rounds, payloadOf(kSum.dtype, parts.bytes[0]), {kSum.op});
   return parts.holds(0, 0, {0, cluster.size()});
 }
 

@@ -44,12 +44,12 @@ TEST_CASE("a straggler is named after a healthy past and among noise, until it r
       stragglers.add(delayedBy(call % 2, 10, 0));
     }
   }
-  REQUIRE(stragglers.verdict().rank == 2);
-  REQUIRE(stragglers.verdict().waited == 0.5 * (steps + 1));
+  REQUIRE(stragglers.straggler().rank == 2);
+  REQUIRE(stragglers.straggler().waited == 0.5 * (steps + 1));
   for (int step = 0; step < 1000; ++step) {
     stragglers.add(delayedBy(2, 0));
   }
-  REQUIRE(stragglers.verdict().rank == -1);
+  REQUIRE(stragglers.straggler().rank == -1);
   REQUIRE(stragglers.secondsLost() == 0.5 * (steps + 1));
 }
 

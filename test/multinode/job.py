@@ -12,7 +12,7 @@ from torch_adasum import ADASUM, Options, grouped_all_reduce
 from torch_adasum.bench import _standard
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "python"))
-import reference
+from support import reference
 
 NODES = [3, 2, 1]
 

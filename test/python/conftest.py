@@ -15,10 +15,10 @@ import pytest
 import torch
 import torch._dynamo  # optimizers and DDP import it; forked workers now have it for free
 
-import global_state
-from launch import reserved_port, running_lighthouse
+from support import global_state
+from support.launch import reserved_port, running_lighthouse
+from support.workers import TRANSPORTS, MpiWorkers, Workers
 from torch_adasum._group import mpi
-from workers import TRANSPORTS, MpiWorkers, Workers
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 for name in [name for name in os.environ if name.startswith("ADASUM_")]:
@@ -26,7 +26,7 @@ for name in [name for name in os.environ if name.startswith("ADASUM_")]:
 # A process that has used OpenMP's threads cannot be forked.
 torch.set_num_threads(1)
 
-pytest.register_assert_rewrite("reference")
+pytest.register_assert_rewrite("support.reference")
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, phases=["generate"]
 )

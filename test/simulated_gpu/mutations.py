@@ -21,7 +21,7 @@ SUSPECTS = re.compile(
     r"(->|\.)(blockCurrentStream|synchronize|block|wait_stream|record_stream)\(.*\)(;|$)"
     r"|recordOn\(.*;|::Work::synchronize\)"
 )
-NOT_STREAMS = ("self.synchronize()", "owner.synchronize()", "mesh->block()")
+NOT_STREAMS = ("self.synchronize()", "_strategy.synchronize()", "mesh->block()")
 
 
 class Mutation(NamedTuple):
@@ -81,18 +81,8 @@ MUTATIONS = [
         "runs_on and wrapped and None",
     ),
     Mutation(
-        "compression.py",
-        "stream.wait_stream(torch.cuda.current_stream(device))",
-        "runs_on and torch.float16",
-    ),
-    Mutation(
-        "compression.py",
-        "self._scales.record_stream(torch.cuda.current_stream(self._scales.device))",
-        "scales_outlast",
-    ),
-    Mutation(
-        "accumulation.py",
-        "copy.record_stream(torch.cuda.current_stream(copy.device))",
+        "buckets.py",
+        "result.record_stream(torch.cuda.current_stream(result.device))",
         "earlier_result_outlasts",
     ),
     Mutation("replica.py", "torch.cuda.synchronize(device)", "dropped_steps_kernels"),
@@ -128,7 +118,7 @@ def write_with_switches(target: Path, sources: list[Path]) -> None:
 
 
 def run_tests(expression: str, number: int = -1, path: str = "") -> int:
-    tests = sorted(ROOT.glob("test/python/test_cuda*.py"))
+    tests = sorted(ROOT.glob("test/python/gpu/test_*.py"))
     environment = os.environ | {"SIMULATED_GPU_MODULE": "mutated", "MUTATION": str(number)}
     environment["PYTHONPATH"] = path + environment["PYTHONPATH"]
     command = [sys.executable, "-m", "pytest", "-x", "-k", expression, *tests]

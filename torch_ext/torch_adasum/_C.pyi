@@ -34,7 +34,7 @@ class Membership:
         name: str,
         global_ranks: Sequence[int],
         store: dist.Store,
-        library: _Backend,
+        gloo: _Backend | None,
         transport: Transport,
         make_nccl: Callable[[], NcclParts] | None,
         split: Callable[[dist.Store, list[int], str, timedelta, object], _Backend],
@@ -56,7 +56,7 @@ class Mesh:
     def __init__(
         self,
         rank: int,
-        columns: Sequence[Sequence[int]],
+        dp_groups: Sequence[Sequence[int]],
         shards: int,
         block: int,
         rule: MeshRule = ...,
@@ -78,27 +78,20 @@ class Backend(_Backend):
         op: dist.ReduceOp | dist.ReduceOp.RedOpType,
         prescale: float = 1.0,
         postscale: float = 1.0,
-        norms: torch.Tensor | None = None,
         awaited: bool = False,
     ) -> dist.Work: ...
-    def reduce_on_mesh(
+    def reduce_gradients(
         self,
-        mesh: Mesh,
-        layers: Sequence[torch.Tensor],
-        parameters: Sequence[int],
-        norms: torch.Tensor,
+        gradients: list[torch.Tensor] | dist.GradBucket,
+        op: dist.ReduceOp | dist.ReduceOp.RedOpType,
+        scale: float,
+        compression: torch.dtype | None,
+        measures: bool,
+        mesh: Mesh | None,
+        layers: Sequence[int],
         awaited: bool,
-        scale: float = 1.0,
-    ) -> dist.Work: ...
-    def reduce_bucket(
-        self,
-        bucket: dist.GradBucket,
-        mesh: Mesh | None = None,
-        parameters: Sequence[int] = (),
-        table: torch.Tensor | None = None,
-        first_row: int = 0,
-        scale: float = 1.0,
-    ) -> dist.Work: ...
+        /,
+    ) -> tuple[dist.Work, torch.Tensor | None]: ...
     def scratch_bytes(self) -> int: ...
     def lateness(self) -> tuple[int, float, float]: ...
     def throw_if_unusable(self) -> None: ...
@@ -111,9 +104,9 @@ class Backend(_Backend):
     @property
     def destroyed(self) -> bool: ...
 
-class Holdings:
-    def introduce(self, number: int, name: str, elements: int, is_double: bool, /) -> None: ...
-    def take(self, layers: list[int], norms: list[float], added: list[int], /) -> None: ...
+class GradientNorms:
+    def add_layer(self, name: str, elements: int, is_double: bool, /) -> int: ...
+    def take(self, layers: Sequence[int], norms: list[float], added: list[int], /) -> None: ...
     def forget(self) -> None: ...
     def measure(
         self, layers: list[int], inputs: int, /
@@ -124,12 +117,10 @@ class KernelProbe:
     def dot_products(self) -> None: ...
     def weighted_sum(self) -> None: ...
 
-NORM_COLUMNS: int
-
-def plain_parameters(bucket: dist.GradBucket) -> list[torch.Tensor] | None: ...
-def wait_ahead_of_ddp(work: dist.Work) -> None: ...
+def describe_bucket(bucket: dist.GradBucket, /) -> tuple[list[torch.Tensor], bool, bool]: ...
+def position(inputs: float, of_inputs: float, of_result: float, /) -> float: ...
 def checksums(tensors: Sequence[torch.Tensor], copies: Sequence[torch.Tensor]) -> list[int]: ...
-def starts_nonzero(tensors: Sequence[torch.Tensor]) -> list[bool]: ...
+def are_nonzero(tensors: Sequence[torch.Tensor]) -> list[bool]: ...
 def recorded_calls() -> tuple[int, list[dict[str, Any]]]: ...
 def forget_recorded_calls() -> None: ...
 def instruction_set() -> str: ...

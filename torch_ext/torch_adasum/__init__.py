@@ -1,8 +1,6 @@
 """Adasum for torch.distributed: `dist.init_process_group("adasum")`."""
 
-import _torch_adasum_plugin
-from torch_adasum._attach import Attachment, attach
-from torch_adasum._attach.probe import declare_optimizer
+from torch_adasum._attach import Attachment, attach, declare_optimizer
 from torch_adasum._collectives import ADASUM, grouped_all_reduce
 from torch_adasum._elastic import Elastic, JobFinished
 from torch_adasum._hook import HookState, adasum_hook
@@ -22,5 +20,3 @@ __all__ = [
     "declare_optimizer",
     "grouped_all_reduce",
 ]
-
-_torch_adasum_plugin.register()

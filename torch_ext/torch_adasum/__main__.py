@@ -5,7 +5,7 @@ import contextlib
 import sys
 from datetime import timedelta
 
-from torch_adasum import _diagnosis
+from torch_adasum._cli import check
 
 
 def seconds(text: str) -> timedelta:
@@ -23,10 +23,7 @@ parser.add_argument(
     "under torchrun, srun or mpirun. Alone, it starts ranks on this host.",
 )
 parser.add_argument("--timeout", type=seconds, default="60", help="seconds to wait for a rank")
-# Other arguments have always been ignored, so they only bring a warning.
-arguments, others = parser.parse_known_args()
-if others:
-    print(f"Ignoring {others}; see --help.", file=sys.stderr)
+arguments = parser.parse_args()
 if arguments.check:
-    sys.exit(_diagnosis.check(arguments.timeout))
-print("\n".join(_diagnosis.describe_build()))
+    sys.exit(check.check(arguments.timeout))
+print("\n".join(check.describe_build()))

@@ -38,6 +38,12 @@ def whole_number(setting: str, value: object, least: int = 1) -> int:
     return int(text)
 
 
+def true_or_false(setting: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"adasum: {setting} is {value!r}, but must be True or False")
+    return value
+
+
 def positive_number(setting: str, value: object, or_zero: bool = False) -> float:
     """Likewise. A whole one is returned as an int."""
     try:
@@ -79,9 +85,12 @@ def _parse(name: str, spelled: str, value: object) -> Any:
 
 @dataclass(kw_only=True, slots=True)
 class Options:
-    """Settings for `pg_options=`. A field left at None is read from ADASUM_<FIELD>, if that is set.
+    """A group's settings, for `pg_options=`.
 
-    Attributes:
+    A field that is left at None is read from the variable ADASUM_<FIELD>, and has its default if
+    that is not set either. A subgroup that gets no options takes the default group's.
+
+    Args:
         algorithm: "tree" (the default), "ring" or "hierarchical".
         transport: "auto" (the default: NCCL for CUDA tensors, Gloo for CPU tensors), "gloo",
             "nccl" or "mpi".
@@ -90,6 +99,13 @@ class Options:
             found by host name.
         blocking_wait: makes `Work.wait()` block the CPU for CUDA tensors too. Off by default.
         watchdog: warns of stalls, and fails CUDA calls that never end. On by default.
+
+    Raises:
+        ValueError: for a value that a field does not take. Making the group raises it too, if the
+            ranks differ in one of the first four fields.
+
+    Example:
+        >>> dist.init_process_group("adasum", pg_options=adasum.Options(algorithm="ring"))
     """
 
     algorithm: str | None = None

@@ -1,10 +1,8 @@
 """What keeps users' stored state readable: its formats' versions, and the names in pickles."""
 
 import sys
-from collections.abc import Callable
-from typing import Any, TypeVar
-
-Class = TypeVar("Class", bound=type)
+from types import ModuleType
+from typing import Any
 
 
 def check_version(stored: dict[str, Any], newest: int) -> None:
@@ -16,15 +14,13 @@ def check_version(stored: dict[str, Any], newest: int) -> None:
         )
 
 
-def pickled_in(module: str) -> Callable[[Class], Class]:
-    """For a class that was released in `module`, and has moved.
-
-    Users' files hold that name, and so do the lists of classes that they allow torch.load.
-    """
-
-    def keep_name(moved: Class) -> Class:
-        sys.modules[module] = sys.modules[moved.__module__]
-        moved.__module__ = module
-        return moved
-
-    return keep_name
+# A pickled DistributedOptimizer of version 1 holds objects of these classes. They unpickle as bare
+# attributes, which _optimizer/pickling.py reads.
+for _module, _name in {
+    "torch_adasum._channel": "Channel",
+    "torch_adasum._grouping": "Grouping",
+    "torch_adasum._insight": "Insight",
+    "torch_adasum._local_steps": "LocalSteps",
+}.items():
+    sys.modules[_module] = ModuleType(_module)
+    setattr(sys.modules[_module], _name, type(_name, (), {"__module__": _module}))

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "backend/c10d/batch.h"
-#include "backend/grouped/request.h"
+#include "backend/ops/request.h"
 
 namespace adasum {
 
@@ -14,10 +14,10 @@ class Backend final : public c10d::Backend {
   ~Backend() override;
 
   WorkPtr groupedAllReduce(Tensors tensors, GroupedOptions options);
-  // For a grouped call that did not get that far, with the tensors that are known.
-  void countRefusal(const Tensors& tensors);
+  // Throws `error`, as the refusal of a grouped call with these tensors, as far as they are known.
+  void refuse(const Tensors& tensors, const std::exception_ptr& error);
 
-#include "backend/standard/calls.inc"
+#include "backend/ops/calls.inc"
   WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override;
   WorkPtr barrier(const c10d::BarrierOptions& options) override;
   void monitoredBarrier(const c10d::BarrierOptions& options, bool waitAllRanks) override;
@@ -96,9 +96,10 @@ class Backend final : public c10d::Backend {
   std::shared_ptr<const Reconfigure> reconfigurer() const;
   bool inForkedChild() const { return home_.inForkedChild(); }
 
-  // Makes a call on the group, as a part of this thread's batch if one is open.
+  // Makes a call on the group, as a part of this thread's batch if one is open. With `endsHeld`,
+  // the calls that the batch holds go first.
   template <class Make>
-  WorkPtr batched(const Make& make);
+  WorkPtr submit(const Call& call, bool endsHeld, const Make& make);
   // Calls `method` on NCCL's backend or on our own for the host.
   template <class Method, class... Arguments>
   WorkPtr route(Call call, c10::ArrayRef<at::Tensor> inputs, c10::ArrayRef<at::Tensor> outputs,

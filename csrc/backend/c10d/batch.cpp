@@ -42,17 +42,10 @@ void Batch::submitHeld() {
     std::ranges::transform(held, std::back_inserter(calls),
                            [](const HeldCall& each) { return each.standard.call; });
     const auto made = std::make_shared<std::atomic<size_t>>();
-    const uint64_t before = group->state()->sequence();
-    try {
-      add(submitToNccl(group->engine(), group->devices(), std::move(held), made));
-    } catch (...) {
-      for (const Call& dropped : std::span(calls).subspan(*made)) {
-        if (dropped.collective()) {
-          group->countRefusal(dropped.device, /*numbered=*/group->state()->sequence() > before);
-        }
-      }
-      throw;
-    }
+    const auto make = [&] {
+      return submitToNccl(group->engine(), group->devices(), std::move(held), made);
+    };
+    add(group->attempt(calls, make, made.get()));
   }
 }
 

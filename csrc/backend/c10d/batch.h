@@ -1,7 +1,7 @@
 #pragma once
 
 #include "backend/group/group.h"
-#include "backend/standard/nccl_calls.h"
+#include "backend/ops/nccl_calls.h"
 
 namespace adasum {
 

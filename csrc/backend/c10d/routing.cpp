@@ -2,8 +2,8 @@
 #include <c10/core/DeviceGuard.h>
 
 #include "backend/c10d/backend.h"
-#include "backend/grouped/all_reduce.h"
-#include "backend/standard/barrier.h"
+#include "backend/ops/all_reduce.h"
+#include "backend/ops/barrier.h"
 #include "backend/tensors/memory.h"
 #include "transport/gloo/gloo_transport.h"
 
@@ -44,13 +44,12 @@ template <class Argument>
 void refuseAdasum(const Argument& argument, const char* call) {
   if constexpr (requires { argument.reduceOp; }) {
     TORCH_CHECK_VALUE(argument.reduceOp.op_ != kAdasumOp, "adasum: ", call,
-                      " cannot take op=ADASUM; all_reduce and grouped_all_reduce can");
+                      " cannot take op=ADASUM here; all_reduce of one tensor and ",
+                      "grouped_all_reduce can");
   }
 }
 
-void checkTag(int tag, c10::Device device) {
-  // NCCL ignores tags.
-  TORCH_CHECK_VALUE(tag >= 0 || !device.is_cpu(), "adasum: a tag must not be negative");
+void checkTag(int tag) {
   TORCH_CHECK_VALUE(tag < kReservedTag || tag > kReservedTag + kReservedTags,
                     "adasum: the tags from ", kReservedTag, " to ", kReservedTag + kReservedTags,
                     " are reserved");
@@ -58,16 +57,6 @@ void checkTag(int tag, c10::Device device) {
 
 c10::Device deviceOf(c10::ArrayRef<at::Tensor> tensors) {
   return tensors.empty() ? c10::Device(at::kCPU) : tensors[0].device();
-}
-
-// Whatever `make` throws has either refused the call or broken the group.
-WorkPtr countingRefusal(Group& group, c10::Device device, const auto& make) {
-  try {
-    return make();
-  } catch (...) {
-    group.countRefusal(device);
-    throw;
-  }
 }
 
 // Where NCCL is in use. Events from outside a graph cannot be waited for in it.
@@ -105,14 +94,15 @@ Argument withoutLazyViews(Argument argument) {
 }  // namespace
 
 template <class Make>
-WorkPtr Backend::batched(const Make& make) {
+WorkPtr Backend::submit(const Call& call, bool endsHeld, const Make& make) {
   Batch* const batch = Batch::current(id_);
-  if (batch == nullptr) {
-    return make(group(), nullptr);
-  }
   try {
-    WorkPtr work = make(group(), batch);
-    if (work) {
+    const std::shared_ptr<Group> group = this->group();
+    if (batch != nullptr && endsHeld) {
+      batch->submitHeld();
+    }
+    WorkPtr work = group->attempt(call, [&] { return make(group, batch); });
+    if (batch != nullptr && work) {
       batch->add(work);
     }
     return work;
@@ -123,22 +113,18 @@ WorkPtr Backend::batched(const Make& make) {
   }
 }
 
+// Kernels cannot run between the messages of an NCCL group, so it ends those.
 WorkPtr Backend::groupedAllReduce(Tensors tensors, GroupedOptions options) {
-  return batched([&](const std::shared_ptr<Group>& group, Batch* batch) {
-    if (batch != nullptr) {
-      batch->submitHeld();  // kernels cannot run between the messages of an NCCL group
-      options.awaited = false;
-    }
-    return countingRefusal(*group, deviceOf(tensors), [&] {
-      return submitAllReduce(group->engine(), group->devices(), std::move(tensors), options);
-    });
+  const Call call{OpType::ALLREDUCE, "all_reduce", deviceOf(tensors)};
+  return submit(call, /*endsHeld=*/true, [&](const std::shared_ptr<Group>& group, Batch* batch) {
+    options.awaited = options.awaited && batch == nullptr;
+    return submitAllReduce(group->engine(), group->devices(), std::move(tensors), options);
   });
 }
 
-void Backend::countRefusal(const Tensors& tensors) {
-  if (const auto group = inForkedChild() ? nullptr : current().group) {
-    group->countRefusal(deviceOf(tensors));
-  }
+void Backend::refuse(const Tensors& tensors, const std::exception_ptr& error) {
+  submit({OpType::ALLREDUCE, "all_reduce", deviceOf(tensors)}, /*endsHeld=*/true,
+         [&](const auto&...) -> WorkPtr { std::rethrow_exception(error); });
 }
 
 template <class Method, class... Arguments>
@@ -146,7 +132,7 @@ WorkPtr Backend::route(Call call, c10::ArrayRef<at::Tensor> inputs,
                        c10::ArrayRef<at::Tensor> outputs, Method method, Arguments&... arguments) {
   const c10::ArrayRef<at::Tensor> tensors = inputs.empty() ? outputs : inputs;
   call.device = deviceOf(tensors);
-  const auto make = [&](const std::shared_ptr<Group>& group, Batch* batch) {
+  return submit(call, /*endsHeld=*/false, [&](const std::shared_ptr<Group>& group, Batch* batch) {
     TORCH_CHECK_VALUE(!tensors.empty(), "adasum: ", call.name, " got no tensors");
     const bool usesNccl = hasNccl(*group, call.device);
     checkHaveMemory(inputs);
@@ -154,7 +140,7 @@ WorkPtr Backend::route(Call call, c10::ArrayRef<at::Tensor> inputs,
     checkRanksOf(call, size_);
     (refuseAdasum(arguments, call.name), ...);
     if constexpr ((std::is_same_v<Arguments, int> || ...)) {
-      checkTag(std::get<sizeof...(arguments) - 1>(std::tie(arguments...)), call.device);
+      checkTag(std::get<sizeof...(arguments) - 1>(std::tie(arguments...)));
     }
     if (usesNccl) {
       followEarlierCalls(*group, call, inputs, outputs);
@@ -174,21 +160,11 @@ WorkPtr Backend::route(Call call, c10::ArrayRef<at::Tensor> inputs,
     }
     batch->hold(group, std::move(standard));
     return WorkPtr();  // as NCCL does for a call that joins a group
-  };
-  return batched([&](const std::shared_ptr<Group>& group, Batch* batch) {
-    return call.collective()
-               ? countingRefusal(*group, call.device, [&] { return make(group, batch); })
-               : make(group, batch);
   });
 }
 
 WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
-  if (options.reduceOp.op_ == kAdasumOp) {
-    if (tensors.size() != 1) {
-      countRefusal(tensors);
-    }
-    TORCH_CHECK_VALUE(tensors.size() == 1, "adasum: all_reduce takes one tensor; for several, use ",
-                      "torch_adasum.grouped_all_reduce");
+  if (options.reduceOp.op_ == kAdasumOp && tensors.size() == 1) {
     return groupedAllReduce(
         tensors, {.op = options.reduceOp, .timeout = options.timeout, .awaited = !options.asyncOp});
   }
@@ -202,7 +178,7 @@ WorkPtr Backend::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions
 
 WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
                                      const c10d::AllreduceCoalescedOptions& options) {
-  if (!isGroupable(tensors, options.reduceOp)) {
+  if (options.reduceOp.op_ != kAdasumOp && std::ranges::any_of(tensors, &at::Tensor::is_sparse)) {
     return route({OpType::ALLREDUCE_COALESCED, "all_reduce"}, tensors, tensors,
                  &Base::allreduce_coalesced, tensors, options);
   }
@@ -211,17 +187,13 @@ WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
     return groupedAllReduce(
         tensors, {.op = options.reduceOp, .timeout = options.timeout, .awaited = !options.asyncOp});
   }
-  return batched([&](const std::shared_ptr<Group>& group, Batch* batch) {
-    if (batch != nullptr) {
-      batch->submitHeld();  // it may have to copy after NCCL's launch
-    }
-    const Call call{OpType::ALLREDUCE_COALESCED, "all_reduce", tensors[0].device()};
-    return countingRefusal(*group, call.device, [&] {
-      checkHaveMemory(tensors);
-      group->devices().ncclFor(call.device, group->state()->timeout());
-      followEarlierCalls(*group, call, tensors, {});
-      return coalesceOnNccl(group->engine(), group->devices(), call, tensors, options);
-    });
+  // It may have to copy after NCCL's launch, and so cannot join an NCCL group.
+  const Call call{OpType::ALLREDUCE_COALESCED, "all_reduce", tensors[0].device()};
+  return submit(call, /*endsHeld=*/true, [&](const std::shared_ptr<Group>& group, Batch*) {
+    checkHaveMemory(tensors);
+    group->devices().ncclFor(call.device, group->state()->timeout());
+    followEarlierCalls(*group, call, tensors, {});
+    return coalesceOnNccl(group->engine(), group->devices(), call, tensors, options);
   });
 }
 
@@ -326,14 +298,20 @@ WorkPtr Backend::recvAnysource(Tensors& tensors, int tag) {
 }
 
 WorkPtr Backend::barrier(const c10d::BarrierOptions& options) {
-  return batched([&](const std::shared_ptr<Group>& group, Batch* batch) {
+  const Call call{OpType::BARRIER, "barrier"};
+  return submit(call, /*endsHeld=*/false, [&](const std::shared_ptr<Group>& group, Batch* batch) {
     return submitBarrier(group->engine(), options.timeout, !options.asyncOp && batch == nullptr);
   });
 }
 
 void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool waitAllRanks) {
   const auto group = this->group();
-  runMonitoredBarrier(group->engine(), group->library(), options, waitAllRanks);
+  // Gloo's own goes first, and not behind earlier calls, so that a missing rank is named in its
+  // words and within this call's own timeout. Over MPI, ours names it.
+  if (group->gloo()) {
+    group->gloo()->monitoredBarrier(options, waitAllRanks);
+  }
+  submitBarrier(group->engine(), options.timeout, /*awaited=*/true)->wait();
 }
 
 }  // namespace adasum

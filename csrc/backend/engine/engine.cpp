@@ -57,7 +57,7 @@ Engine::Engine(std::shared_ptr<GroupState> state, std::shared_ptr<Transport> tra
       context_(*transport_, cpu_) {}
 
 WorkPtr Engine::submit(Task task) {
-  const InterruptibleScope scope;
+  const InterruptibleScope interruptible;
   const auto* onStream = std::get_if<StreamBody>(&task.body);
   if (orderInDoubt_ && onStream != nullptr && task.call.collective() && !task.signature) {
     compareOrder(task.call);
@@ -78,15 +78,15 @@ WorkPtr Engine::submit(Task task) {
     waitForEarlierCallbacks(*operation);
   }
   // Messages match by tag, in any order and from any thread.
-  Visit visit(*state_, /*takeTurn=*/task.call.collective() || operation->usesStream());
+  CallScope scope(*state_, /*takeTurn=*/task.call.collective() || operation->usesStream());
   try {
-    std::visit([&](auto& body) { start(visit, work, task, body); }, task.body);
+    std::visit([&](auto& body) { start(scope, work, task, body); }, task.body);
   } catch (...) {
     if (operation->state() == Operation::State::New) {
       throw;
     }
     // The peers have been promised this call.
-    visit.passTurn();
+    scope.passTurn();
     const Failure failure = state_->fail(*operation, failureOf(std::current_exception()));
     work->end(failure);
     std::rethrow_exception(exceptionFor(operation->id(), failure));
@@ -120,12 +120,13 @@ void Engine::waitForEarlierCallbacks(const Operation& operation) {
   }
 }
 
-void Engine::start(Visit& visit, const c10::intrusive_ptr<Work>& work, Task& task, HostBody& body) {
+void Engine::start(CallScope& scope, const c10::intrusive_ptr<Work>& work, Task& task,
+                   HostBody& body) {
   work->setQueueTimeout(task.timeout);
   Job job = open(work, task, std::move(body));
   // The caller's thread must stay able to take a Ctrl-C.
   if (job.body.awaited && transport_->traits().interruptible && progress_.claim()) {
-    visit.passTurn();
+    scope.passTurn();
     run(job);
     progress_.release();
   } else {
@@ -134,7 +135,7 @@ void Engine::start(Visit& visit, const c10::intrusive_ptr<Work>& work, Task& tas
   }
 }
 
-void Engine::start(Visit& /*visit*/, const c10::intrusive_ptr<Work>& work, Task& task,
+void Engine::start(CallScope& /*scope*/, const c10::intrusive_ptr<Work>& work, Task& task,
                    StreamBody& body) {
   Operation& operation = *work->operation();
   if (task.signature) {
@@ -192,21 +193,11 @@ Nccl::KeepWaiting Engine::whileNcclConnects(const Task& task) {
   };
 }
 
-void Engine::start(Visit& visit, const c10::intrusive_ptr<Work>& work, Task& task,
-                   LibraryBody& body) {
-  try {
-    body.post();
-  } catch (const std::runtime_error&) {
-    // Posting a message uses its connection, and so may find that lost.
-    if (!task.call.collective()) {
-      state_->open(work->operation(), Operation::State::InLibrary);
-    }
-    throw;
-  }
-  state_->open(work->operation(), Operation::State::InLibrary);
-  visit.passTurn();
+void Engine::start(CallScope& /*scope*/, const c10::intrusive_ptr<Work>& work, Task& /*task*/,
+                   MessageBody& body) {
+  state_->open(work->operation(), Operation::State::Posted);
   work->beginWaitPhase();
-  body.follow(work);
+  body.post(work);
 }
 
 Engine::Job Engine::open(const c10::intrusive_ptr<Work>& work, Task& task, HostBody body) {

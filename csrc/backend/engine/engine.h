@@ -2,18 +2,18 @@
 
 #include "backend/engine/stream_order.h"
 #include "backend/engine/task.h"
-#include "backend/trace/lateness.h"
-#include "backend/trace/phases.h"
+#include "backend/monitor/lateness.h"
+#include "backend/monitor/phases.h"
 #include "common/serial_queue.h"
 #include "kernels/cpu/cpu_device.h"
 
 namespace adasum {
 
-// The one door for a group's calls. It orders and numbers them, has the ranks compare them, runs
-// their bodies, and turns what these throw into failures.
+// All of a group's calls come through here. It orders and numbers them, has the ranks compare them,
+// runs their bodies, and turns what these throw into failures.
 class Engine {
  public:
-  // See Departures.
+  // See FailureDetector.
   using WhyStuck = std::function<std::optional<Failure>(const Call&, uint64_t sequence)>;
 
   Engine(std::shared_ptr<GroupState> state, std::shared_ptr<Transport> transport, Schedule schedule,
@@ -37,7 +37,7 @@ class Engine {
   // Counts an empty call, and returns its Work.
   WorkPtr skip(const Call& call);
 
-  // Ends a LibraryBody's call, from any thread. `conclude` throws the library's error, or makes the
+  // Ends a MessageBody's call, from any thread. `conclude` throws the message's error, or makes the
   // outputs final.
   static void finish(Work& work, const std::function<void()>& conclude);
 
@@ -47,7 +47,7 @@ class Engine {
   void join() { progress_.join(); }
 
  private:
-  using Visit = GroupState::Visit;
+  using CallScope = GroupState::CallScope;
 
   // What the progress thread needs of a task.
   struct Job {
@@ -63,9 +63,9 @@ class Engine {
 
   void compareOrder(const Call& next);
   void waitForEarlierCallbacks(const Operation& operation);
-  void start(Visit& visit, const c10::intrusive_ptr<Work>& work, Task& task, HostBody& body);
-  void start(Visit& visit, const c10::intrusive_ptr<Work>& work, Task& task, StreamBody& body);
-  void start(Visit& visit, const c10::intrusive_ptr<Work>& work, Task& task, LibraryBody& body);
+  void start(CallScope& scope, const c10::intrusive_ptr<Work>& work, Task& task, HostBody& body);
+  void start(CallScope& scope, const c10::intrusive_ptr<Work>& work, Task& task, StreamBody& body);
+  void start(CallScope& scope, const c10::intrusive_ptr<Work>& work, Task& task, MessageBody& body);
   Nccl::KeepWaiting whileNcclConnects(const Task& task);
   Job open(const c10::intrusive_ptr<Work>& work, Task& task, HostBody body);
   void run(const Job& job);

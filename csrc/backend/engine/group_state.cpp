@@ -4,7 +4,8 @@
 
 namespace adasum {
 
-GroupState::Visit::Visit(GroupState& state, bool takeTurn) : state_(state), hasTurn_(takeTurn) {
+GroupState::CallScope::CallScope(GroupState& state, bool takeTurn)
+    : state_(state), hasTurn_(takeTurn) {
   const auto unusable = [&] { return state.broken() || state.closed_; };
   const auto mayGoOn = [&] { return !takeTurn || !state.turnTaken_ || unusable(); };
   std::unique_lock lock(state.mutex_);
@@ -17,18 +18,18 @@ GroupState::Visit::Visit(GroupState& state, bool takeTurn) : state_(state), hasT
     lock.unlock();
     state.throwIfUnusable();
   }
-  ++state.visitors_;
+  ++state.openScopes_;
   state.turnTaken_ = state.turnTaken_ || takeTurn;
 }
 
-GroupState::Visit::~Visit() {
+GroupState::CallScope::~CallScope() {
   const std::scoped_lock lock(state_.mutex_);
-  --state_.visitors_;
+  --state_.openScopes_;
   state_.turnTaken_ = state_.turnTaken_ && !hasTurn_;
   state_.changed_.notify_all();
 }
 
-void GroupState::Visit::passTurn() {
+void GroupState::CallScope::passTurn() {
   if (std::exchange(hasTurn_, false)) {
     const std::scoped_lock lock(state_.mutex_);
     state_.turnTaken_ = false;
@@ -177,10 +178,10 @@ Failure GroupState::breakWith(Failure failure, const Operation* operation) {
     }
   }
   try {
-    const bool asks = operation != nullptr && onFailure.rollCall;
+    const bool asks = operation != nullptr && onFailure.diagnose;
     const auto suspects = asks ? onFailure.suspect(*operation, failure) : std::vector<int>();
     onFailure.disconnect();
-    failure.attendance = asks ? onFailure.rollCall(*operation, suspects) : Attendance{};
+    failure.diagnosis = asks ? onFailure.diagnose(*operation, suspects) : Diagnosis{};
   } catch (const std::exception& error) {
     LOG(ERROR) << "adasum: while handling a failure: " << error.what();
   }
@@ -209,9 +210,9 @@ bool GroupState::close(Failure::Kind reason) {
   return true;
 }
 
-void GroupState::waitForVisitors() {
+void GroupState::waitForCallScopes() {
   std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return visitors_ == 0; });
+  changed_.wait(lock, [&] { return openScopes_ == 0; });
 }
 
 void GroupState::release() {

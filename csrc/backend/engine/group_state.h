@@ -19,19 +19,19 @@ class GroupState {
     // These run in this order. The first gives the ranks that may be to blame.
     std::function<std::vector<int>(const Operation&, const Failure&)> suspect;
     std::function<void()> disconnect;  // makes whatever is in flight fail, here and on the peers
-    std::function<Attendance(const Operation&, const std::vector<int>& suspects)> rollCall;
+    std::function<Diagnosis(const Operation&, const std::vector<int>& suspects)> diagnose;
   };
 
-  // A thread's stay inside the engine's door. While it has the *turn*, no other thread's call is
+  // A thread's time in Engine::submit(). While it has the *turn*, no other thread's call is
   // numbered or handed on, so all parts of the backend see calls in one order. Waiting for the turn
   // ends when the group breaks or closes, and on Ctrl-C.
-  class Visit {
+  class CallScope {
    public:
     // Throws if the group can no longer be used.
-    Visit(GroupState& state, bool takeTurn);
-    ~Visit();
-    Visit(const Visit&) = delete;
-    Visit& operator=(const Visit&) = delete;
+    CallScope(GroupState& state, bool takeTurn);
+    ~CallScope();
+    CallScope(const CallScope&) = delete;
+    CallScope& operator=(const CallScope&) = delete;
 
     void passTurn();
 
@@ -86,8 +86,8 @@ class GroupState {
 
   // Refuses further calls, and leaves the connections alone. Returns whether it was open.
   bool close(Failure::Kind reason);
-  // After close(), waits until no thread is inside the door.
-  void waitForVisitors();
+  // After close(), waits until no thread is in Engine::submit().
+  void waitForCallScopes();
   // Once all operations have ended, lets go of what OnFailure holds.
   void release();
 
@@ -97,7 +97,11 @@ class GroupState {
   bool insideCallback() const;
 
  private:
-  enum class Health : uint8_t { Working, Failing, Broken };  // Failing: disconnect and roll call
+  enum class Health : uint8_t {
+    Working,
+    Failing,
+    Broken
+  };  // Failing: disconnecting and diagnosing
   using Key = std::pair<Clock::time_point, const Operation*>;
 
   Failure breakWith(Failure failure, const Operation* operation);
@@ -120,7 +124,7 @@ class GroupState {
   std::optional<Entering> entering_;
   std::atomic<bool> cutOffReliedOnCall_ = false;
   size_t pollAt_ = 0;
-  int visitors_ = 0;
+  int openScopes_ = 0;
   bool turnTaken_ = false;
 };
 

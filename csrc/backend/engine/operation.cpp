@@ -7,7 +7,7 @@ using State = Operation::State;
 
 // New ─┬─► Queued ──► Comparing ──► Running ─┬───────────────┐
 //      ├─────────────────────────────────────┴─► OnStream ───┤
-//      ├─► InLibrary ────────────────────────────────────────┼─► Succeeded
+//      ├─► Posted ───────────────────────────────────────────┼─► Succeeded
 //      └─────────────────────────────────────────────────────┘
 //
 // Each state that has begun may also lead to Failed.
@@ -16,7 +16,7 @@ bool mayFollow(State from, State to) {
     case State::New:
       return false;
     case State::Queued:
-    case State::InLibrary:
+    case State::Posted:
       return from == State::New;
     case State::Comparing:
       return from == State::Queued;

@@ -5,7 +5,7 @@
 #include "backend/device/fence.h"
 #include "backend/engine/errors.h"
 #include "backend/engine/interpreter.h"
-#include "backend/trace/flight_recorder.h"
+#include "backend/monitor/flight_recorder.h"
 #include "common/clock.h"
 
 namespace adasum {
@@ -27,11 +27,11 @@ class Operation {
  public:
   // operation.cpp has the transitions.
   enum class State : uint8_t {
-    New,        // not yet through the engine's door
+    New,        // not yet numbered
     Queued,     // behind earlier calls on the progress thread
     Comparing,  // there, or on the caller's thread: waiting for the other ranks' signatures
     Running,    // all ranks have made the same call
-    InLibrary,  // with the mailbox, Gloo or MPI, which will say when it ends
+    Posted,     // with the Messenger, which will say when it ends
     OnStream,   // the host's part is done, and the fence decides
     Succeeded,
     Failed,

@@ -38,13 +38,11 @@ struct StreamBody {
   std::function<bool()> deviceIsIdle = {};  // see Lateness
 };
 
-// Hands the call to the mailbox, Gloo or MPI, which match calls by themselves and take no
-// signature.
-struct LibraryBody {
-  // An exception refuses the call. Other threads' collectives wait while it runs.
-  std::function<void()> post;
-  // Sees to it that Engine::finish() is called when the library is done.
-  std::function<void(const c10::intrusive_ptr<Work>&)> follow;
+// Hands a send or receive to the Messenger, which takes no signature. An exception breaks the
+// group.
+struct MessageBody {
+  // Sees to it that Engine::finish() is called at its end.
+  std::function<void(const c10::intrusive_ptr<Work>&)> post;
 };
 
 struct Task {
@@ -53,7 +51,7 @@ struct Task {
   Tensors outputs;
   // A HostBody needs one. The engine adds the kind of call and its place in the order.
   std::optional<Signature> signature;
-  std::variant<HostBody, StreamBody, LibraryBody> body;
+  std::variant<HostBody, StreamBody, MessageBody> body;
   std::chrono::milliseconds timeout = c10d::kUnsetTimeout;  // the group's
   // A Python object that its future holds in place of the outputs, which then share one storage.
   c10::IValue futureValue = {};

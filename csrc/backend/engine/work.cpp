@@ -48,8 +48,9 @@ void Work::publishOnStream(const std::shared_ptr<Nccl>& nccl, const WorkPtr& wor
 }
 
 void Work::help(Clock::time_point deadline) const {
-  if (helper_ && !hasEnded(operation_->state())) {
-    helper_(*operation_, deadline);
+  const auto ended = [this] { return hasEnded(operation_->state()); };
+  if (const auto messenger = ended() ? nullptr : messenger_.lock()) {
+    messenger->help(ended, operation_->call().peer, deadline);
   }
 }
 
@@ -110,7 +111,11 @@ bool Work::blockThreadUntil(Clock::time_point deadline) {
   group_->noteWait();
   help(deadline);
   if (!hasEnded(operation_->state())) {
-    const auto tell = [&](bool waiting) { waitListener_ ? waitListener_(waiting) : void(); };
+    const auto tell = [&](bool awaited) {
+      if (const auto messenger = messenger_.lock()) {
+        messenger->setAwaited(messageId_, awaited);
+      }
+    };
     tell(true);
     const auto stop = c10::make_scope_exit([&] { tell(false); });
     if (!operation_->blockThread(deadline)) {

@@ -1,7 +1,8 @@
 #pragma once
 
 #include "backend/engine/group_state.h"
-#include "backend/trace/phases.h"
+#include "backend/monitor/phases.h"
+#include "transport/messenger.h"
 
 namespace adasum {
 
@@ -25,13 +26,13 @@ class Work final : public c10d::Work {
   const OperationPtr& operation() const { return operation_; }
   GroupState& group() const { return *group_; }
   void setSourceRank(int rank) { sourceRank_ = rank; }
-  // These four are set before the user has the Work. The listener is told when a thread starts and
-  // stops waiting. The helper may move the call along on that thread first, up to a deadline.
+  // These three are set before the user has the Work.
   void setQueueTimeout(std::chrono::milliseconds timeout) { queueTimeout_ = timeout; }
   void setFutureValue(c10::IValue value) { futureValue_ = std::move(value); }
-  void setWaitListener(std::function<void(bool)> listener) { waitListener_ = std::move(listener); }
-  using Helper = std::function<void(const Operation&, Clock::time_point deadline)>;
-  void setHelper(Helper helper) { helper_ = std::move(helper); }
+  void setMessage(std::weak_ptr<Messenger> messenger, Messenger::Id id) {
+    messenger_ = std::move(messenger);
+    messageId_ = id;
+  }
 
   // Before the call leaves its caller's thread. See Phases for why its event must not stay open.
   void endProfilerEvent();
@@ -66,8 +67,8 @@ class Work final : public c10d::Work {
   c10::IValue futureValue_;
   std::atomic<int> sourceRank_;
   std::chrono::milliseconds queueTimeout_ = kCentury;
-  std::function<void(bool)> waitListener_;
-  Helper helper_;
+  std::weak_ptr<Messenger> messenger_;  // of a send or receive
+  Messenger::Id messageId_ = 0;
   std::optional<Phases> phases_;
   std::atomic<bool> endSeen_ = false;
   FuturePtr future_;  // under c10d's mutex_. On the host, it is made only when asked for.

@@ -17,47 +17,63 @@ bool isDrained(const Call& call) {
 }  // namespace
 
 Group::Group(Membership membership)
-    : library_(std::move(membership.library)),
+    : gloo_(std::move(membership.gloo)),
       transport_(std::move(membership.transport)),
       split_(std::move(membership.split)),
-      rollCall_(std::move(membership.store), rank(), size()),
-      departures_(transport_, rollCall_),
+      status_(std::move(membership.store), rank(), size()),
+      detector_(transport_, status_),
       state_(std::make_shared<GroupState>(std::move(membership.label), membership.timeout,
                                           membership.blockingWait,
                                           onFailure(membership.namesMissing))),
       engine_(std::make_shared<Engine>(
           state_, transport_, Schedule(membership.algorithm, rank(), membership.nodeOfRank),
-          std::bind_front(&Departures::whyStuck, &departures_), membership.watchdog)),
+          std::bind_front(&FailureDetector::whyStuck, &detector_), membership.watchdog)),
       devices_(membership.accelerator, std::move(membership.makeNccl), transport_),
-      messages_(*engine_, transport_, library_),
+      messages_(*engine_, transport_),
       hostCalls_(c10::make_intrusive<HostCalls>(*engine_, messages_, *transport_)) {
   if (membership.watchdog) {
-    watchdog_.emplace(*state_, rollCall_, departures_, rank(), membership.accelerator);
+    watchdog_.emplace(*state_, status_, detector_, rank(), membership.accelerator);
   }
 }
 
 GroupState::OnFailure Group::onFailure(bool namesMissing) {
   GroupState::OnFailure actions{{}, [this] { disconnect(); }, {}};
   if (namesMissing) {
-    actions.suspect = std::bind_front(&Departures::suspects, &departures_);
-    actions.rollCall = std::bind_front(&RollCall::afterFailure, &rollCall_);
+    actions.suspect = std::bind_front(&FailureDetector::suspects, &detector_);
+    actions.diagnose = std::bind_front(&RankStatus::diagnose, &status_);
   }
   return actions;
 }
 
 void Group::setTimeout(std::chrono::milliseconds timeout) {
   state_->setTimeout(timeout);
-  library_->setTimeout(timeout);
+  if (gloo_) {
+    gloo_->setTimeout(timeout);
+  }
   if (const auto nccl = devices_.nccl()) {
     nccl->backend().setTimeout(timeout);
   }
 }
 
-void Group::countRefusal(c10::Device device, bool numbered) {
-  engine_->countSkipped();
-  if (device.is_cuda() && devices_.usesNccl() && !state_->broken() && !state_->closed()) {
-    engine_->doubtOrder();
-    departures_.announceRefusal(state_->sequence() + (numbered ? 0 : 1));
+WorkPtr Group::attempt(c10::ArrayRef<Call> calls, c10::function_ref<WorkPtr()> make,
+                       const std::atomic<size_t>* made) {
+  const uint64_t before = state_->sequence();
+  try {
+    return make();
+  } catch (...) {
+    // A batch that was taken in part has a number all the same.
+    const bool numbered = made != nullptr && state_->sequence() > before;
+    for (const Call& call : calls.slice(made != nullptr ? made->load() : 0)) {
+      if (!call.collective()) {
+        continue;
+      }
+      engine_->countSkipped();
+      if (call.device.is_cuda() && devices_.usesNccl() && !state_->broken() && !state_->closed()) {
+        engine_->doubtOrder();
+        detector_.publishRefusal(state_->sequence() + (numbered ? 0 : 1));
+      }
+    }
+    throw;
   }
 }
 
@@ -126,8 +142,8 @@ void Group::tearDown(std::chrono::milliseconds grace, Failure::Kind reason) {
     }
   };
   abortUnfinished();
-  state_->waitForVisitors();
-  abortUnfinished();  // calls that were inside the door meanwhile
+  state_->waitForCallScopes();
+  abortUnfinished();  // calls that were being submitted meanwhile
   for (const OperationPtr& operation : state_->tracked()) {
     operation->blockThread(Clock::time_point::max(), [] {});
   }
@@ -144,11 +160,11 @@ void Group::tearDown(std::chrono::milliseconds grace, Failure::Kind reason) {
   // After an exception, or when members change, not all ranks are about to end too. NCCL must not
   // wait for them.
   const bool healthy = devices_.nccl() && !state_->broken() && reason != Failure::Kind::Replaced;
-  const bool inGoodOrder = healthy && unwinding() == Unwinding::No;
+  const bool isClean = healthy && unwinding() == Unwinding::No;
   if (healthy) {
-    rollCall_.sayFarewell({state_->sequence(), inGoodOrder});
+    status_.publishExit({state_->sequence(), isClean});
   }
-  devices_.shutdown(state_->broken(), inGoodOrder ? grace : std::chrono::milliseconds());
+  devices_.shutdown(state_->broken(), isClean ? grace : std::chrono::milliseconds());
 }
 
 }  // namespace adasum

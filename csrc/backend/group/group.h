@@ -1,9 +1,11 @@
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include "backend/device/devices.h"
 #include "backend/group/membership.h"
-#include "backend/standard/host_calls.h"
-#include "backend/watch/watchdog.h"
+#include "backend/monitor/watchdog.h"
+#include "backend/ops/host_calls.h"
 
 namespace adasum {
 
@@ -18,14 +20,16 @@ class Group {
   Engine& engine() { return *engine_; }
   Devices& devices() { return devices_; }
   c10d::Backend& hostCalls() { return *hostCalls_; }
-  c10d::Backend& library() { return *library_; }
+  const BackendPtr& gloo() const { return gloo_; }
   Transport::Traits traits() const { return transport_->traits(); }
   const Membership::Split& split() const { return split_; }
 
   void setTimeout(std::chrono::milliseconds timeout);
-  // For a collective that this rank has refused, and its peers may have made. `numbered` if it was
-  // part of a batch, which has a number all the same.
-  void countRefusal(c10::Device device, bool numbered = false);
+  // Runs `make`, which submits `calls`. If it throws, this rank has refused them, and its peers may
+  // not have. That is counted here, so that the next call is not paired with one of theirs. Of a
+  // batch, `made` counts those that have been taken.
+  WorkPtr attempt(c10::ArrayRef<Call> calls, c10::function_ref<WorkPtr()> make,
+                  const std::atomic<size_t>* made = nullptr);
   // Waits for collectives and sends.
   void drain(Clock::time_point deadline);
   // Gives unfinished calls and callbacks `grace` to finish, aborts what is left, and ends the
@@ -40,11 +44,11 @@ class Group {
   void waitUntilQuiet(Clock::time_point deadline);
   void tearDown(std::chrono::milliseconds grace, Failure::Kind reason);
 
-  BackendPtr library_;
+  BackendPtr gloo_;
   std::shared_ptr<Transport> transport_;
   Membership::Split split_;
-  RollCall rollCall_;
-  Departures departures_;
+  RankStatus status_;
+  FailureDetector detector_;
   std::shared_ptr<GroupState> state_;
   std::shared_ptr<Engine> engine_;
   Devices devices_;

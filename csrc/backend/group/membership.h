@@ -2,7 +2,7 @@
 
 #include "backend/compat.h"
 #include "backend/device/accelerator.h"
-#include "backend/trace/group_label.h"
+#include "backend/monitor/group_label.h"
 #include "collectives/schedule.h"
 #include "transport/nccl/nccl.h"
 
@@ -19,7 +19,7 @@ struct Membership {
 
   GroupLabel label;
   c10::intrusive_ptr<c10d::Store> store;
-  BackendPtr library;                    // Gloo or MPI
+  BackendPtr gloo;                       // null over MPI
   std::shared_ptr<Transport> transport;  // for host memory
   std::function<NcclParts()> makeNccl;   // empty if device tensors go through the host
   Split split;

@@ -5,11 +5,13 @@
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include <torch/csrc/distributed/c10d/comm.hpp>
+
 #include "backend/c10d/backend.h"
 #include "backend/c10d/batch_work.h"
 #include "backend/c10d/lazy_views.h"
-#include "backend/python/buckets.h"
-#include "backend/python/holdings.h"
+#include "backend/python/gradient_norms.h"
+#include "backend/python/gradients.h"
 #include "backend/python/interrupts.h"
 #include "backend/python/kernel_probe.h"
 #include "backend/python/recorded_calls.h"
@@ -66,9 +68,9 @@ Tensors tensorsIn(py::handle items) {
 
 // Converts the arguments itself, so that the backend hears of every call that is refused.
 WorkPtr groupedAllReduce(Backend& backend, py::handle items, py::handle op, py::handle prescale,
-                         py::handle postscale, std::optional<at::Tensor> norms, bool awaited) {
+                         py::handle postscale, bool awaited) {
   Tensors tensors;
-  GroupedOptions options{.norms = std::move(norms), .awaited = awaited};
+  GroupedOptions options{.awaited = awaited};
   try {
     tensors = tensorsIn(items);
     options.op = argument<c10d::ReduceOp>(op, "op must be torch_adasum.ADASUM or a dist.ReduceOp");
@@ -76,23 +78,15 @@ WorkPtr groupedAllReduce(Backend& backend, py::handle items, py::handle op, py::
     options.postscale = argument<double>(postscale, "postscale_factor must be a number");
   } catch (...) {
     const py::gil_scoped_release released;
-    backend.countRefusal(tensors);
-    throw;
+    backend.refuse(tensors, std::current_exception());
   }
   const py::gil_scoped_release released;
   return backend.groupedAllReduce(std::move(tensors), std::move(options));
 }
 
-WorkPtr reduceOnMesh(Backend& backend, std::shared_ptr<Mesh> mesh, Tensors layers,
-                     std::vector<int64_t> parameters, at::Tensor norms, bool awaited,
-                     double scale) {
-  const py::gil_scoped_release released;
-  return backend.groupedAllReduce(std::move(layers),
-                                  {.op = kAdasumOp,
-                                   .postscale = scale,
-                                   .norms = std::move(norms),
-                                   .awaited = awaited,
-                                   .onMesh = {std::move(mesh), std::move(parameters)}});
+// Torch's own methods would each drop the GIL and take it again.
+std::tuple<Tensors, bool, bool> describeBucket(const c10d::GradBucket& bucket) {
+  return {bucket.getParameters(), bucket.getBuffer().is_sparse(), bucket.getIndex() == 0};
 }
 
 std::tuple<int, double, double> latenessOf(const Backend& backend) {
@@ -127,14 +121,14 @@ void bindTransports(py::module_& module) {
              });
 }
 
-void bindHoldings(py::module_& module) {
-  py::class_<Holdings>(module, "Holdings")
+void bindGradientNorms(py::module_& module) {
+  py::class_<GradientNorms>(module, "GradientNorms")
       .def(py::init())
-      .def("introduce", &Holdings::introduce)
-      .def("take", &Holdings::take)
-      .def("forget", &Holdings::forget)
-      .def("measure", [](const Holdings& holdings, std::vector<size_t> layers, int inputs) {
-        const Measured found = holdings.measure(std::move(layers), inputs);
+      .def("add_layer", &GradientNorms::addLayer)
+      .def("take", &GradientNorms::take)
+      .def("forget", &GradientNorms::forget)
+      .def("measure", [](const GradientNorms& norms, std::vector<size_t> layers, int inputs) {
+        const Measured found = norms.measure(std::move(layers), inputs);
         return py::make_tuple(found.stretch, found.correlation, found.passes, found.isFinite,
                               found.agreements, found.cutPosition, found.cutShare);
       });
@@ -152,7 +146,7 @@ void bindBackend(py::module_& module) {
 
   py::class_<Membership>(module, "Membership")
       .def(py::init([](std::string name, std::vector<int> globalRanks,
-                       c10::intrusive_ptr<c10d::Store> store, BackendPtr library,
+                       c10::intrusive_ptr<c10d::Store> store, std::optional<BackendPtr> gloo,
                        std::shared_ptr<Transport> transport, std::function<NcclParts()> makeNccl,
                        Membership::Split split, std::vector<int> nodeOfRank,
                        std::chrono::milliseconds timeout, Algorithm algorithm, bool blockingWait,
@@ -161,7 +155,7 @@ void bindBackend(py::module_& module) {
              accelerator.whyNoKernels = std::move(whyNoCuda);
              return Membership{.label = {std::move(name), std::move(globalRanks)},
                                .store = std::move(store),
-                               .library = std::move(library),
+                               .gloo = gloo.value_or(nullptr),
                                .transport = std::move(transport),
                                .makeNccl = std::move(makeNccl),
                                .split = std::move(split),
@@ -173,7 +167,7 @@ void bindBackend(py::module_& module) {
                                .watchdog = watchdog,
                                .namesMissing = namesMissing};
            }),
-           py::kw_only(), "name"_a, "global_ranks"_a, "store"_a, "library"_a, "transport"_a,
+           py::kw_only(), "name"_a, "global_ranks"_a, "store"_a, "gloo"_a, "transport"_a,
            "make_nccl"_a, "split"_a, "node_of_rank"_a, "timeout"_a, "algorithm"_a,
            "blocking_wait"_a, "watchdog"_a, "names_missing"_a, "why_no_cuda"_a);
 
@@ -183,18 +177,14 @@ void bindBackend(py::module_& module) {
       .value("MEAN", MeshRule::Mean);
   py::class_<Mesh, std::shared_ptr<Mesh>>(module, "Mesh")
       .def(py::init<int, const std::vector<std::vector<int>>&, int, int, MeshRule>(), "rank"_a,
-           "columns"_a, "shards"_a, "block"_a, "rule"_a = MeshRule::Adasum);
+           "dp_groups"_a, "shards"_a, "block"_a, "rule"_a = MeshRule::Adasum);
 
   py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
       .def(py::init<Membership>())
       .def(py::init<int, int, std::chrono::milliseconds>())
       .def("grouped_all_reduce", &groupedAllReduce, "tensors"_a, "op"_a, "prescale"_a = 1.0,
-           "postscale"_a = 1.0, "norms"_a = py::none(), "awaited"_a = false)
-      .def("reduce_on_mesh", &reduceOnMesh, "mesh"_a, "layers"_a, "parameters"_a, "norms"_a,
-           "awaited"_a, "scale"_a = 1.0)
-      .def("reduce_bucket", &reduceBucket, "bucket"_a, "mesh"_a = py::none(),
-           "parameters"_a = std::vector<int64_t>(), "table"_a = py::none(), "first_row"_a = 0,
-           "scale"_a = 1.0)
+           "postscale"_a = 1.0, "awaited"_a = false)
+      .def("reduce_gradients", &reduceGradients)
       // Torch calls this on ranks outside a new group. Subgroups connect by themselves.
       .def("perform_nocolor_split", [](Backend&, const py::object&) {})
       .def("scratch_bytes", &Backend::scratchBytes, WithoutGil())
@@ -228,13 +218,12 @@ PYBIND11_MODULE(_C, module) {
   bindWork<Work>(module, "Work");
   bindWork<BatchWork>(module, "BatchWork");
   bindTransports(module);
-  bindHoldings(module);
+  bindGradientNorms(module);
   bindBackend(module);
-  module.attr("NORM_COLUMNS") = normColumns(/*onMesh=*/true);
-  module.def("plain_parameters", &plainParameters, "bucket"_a);
-  module.def("wait_ahead_of_ddp", &waitAheadOfDdp, "work"_a, WithoutGil());
+  module.def("describe_bucket", &describeBucket);
+  module.def("position", &position);
   module.def("checksums", &checksums, "tensors"_a, "copies"_a, WithoutGil());
-  module.def("starts_nonzero", &startsNonzero, "tensors"_a);
+  module.def("are_nonzero", &areNonzero, "tensors"_a);
   module.def("recorded_calls", &recordedCalls);
   module.def("forget_recorded_calls", [] { FlightRecorder::ofProcess().clear(); });
   module.def("instruction_set", [] { return fastestLoops().name; });

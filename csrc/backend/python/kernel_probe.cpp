@@ -3,14 +3,15 @@
 #include <c10/core/DeviceGuard.h>
 
 #include "backend/device/accelerator.h"
-#include "backend/grouped/request.h"
+#include "backend/ops/arithmetic.h"
 #include "kernels/cpu/cpu_device.h"
 #include "kernels/gram.h"
 
 namespace adasum {
 
 KernelProbe::KernelProbe(Tensors inputs, const std::vector<int64_t>& layers)
-    : inputs_(std::move(inputs)), payload_(dtypeOf(inputs_.at(0)).value_or(DType::Bool)) {
+    : inputs_(std::move(inputs)),
+      payload_(dtypeOf(inputs_.at(0).scalar_type()).value_or(DType::Bool)) {
   const at::Tensor& first = inputs_[0];
   const int count = static_cast<int>(inputs_.size());
   TORCH_CHECK_VALUE(count >= 2 && count <= kMaxInputs && isFloating(payload_.dtype()),

@@ -2,7 +2,7 @@
 
 #include <torch/csrc/utils/pybind.h>
 
-#include "backend/trace/flight_recorder.h"
+#include "backend/monitor/flight_recorder.h"
 
 namespace adasum {
 

@@ -4,7 +4,7 @@
 
 namespace adasum {
 
-// For each tensor, true if its first bytes in host memory show that it is not all zeros.
-std::vector<bool> startsNonzero(const std::vector<at::Tensor>& tensors);
+// For each strided CPU tensor of a floating or complex type, whether it has anything but zeros.
+std::vector<bool> areNonzero(const std::vector<at::Tensor>& tensors);
 
 }  // namespace adasum

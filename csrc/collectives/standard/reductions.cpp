@@ -222,17 +222,24 @@ void reduce(Rounds& rounds, Fold fold, Bytes bytes, int root) {
   }
 }
 
-void allReduce(Rounds& rounds, Fold fold, Bytes bytes) {
+void allReduce(Rounds& rounds, const Payload& payload, const Reduction& reduction) {
+  const bool isPlain = reduction.op != Op::Adasum && payload.layers().size() == 1 &&
+                       reduction.prescale == 1 && reduction.postscale == 1;
   // The schedule would take stages of kMaxInputs, and round after each.
-  if (rounds.nodes().count() == 1 && rounds.size() > kMaxInputs) {
+  if (isPlain && rounds.nodes().count() == 1 && rounds.size() > kMaxInputs) {
+    const Bytes bytes(payload.layers()[0].own, payload.bytes(payload.size()));
     const std::vector<Bytes> slices = slicesOf(bytes, rounds.size());
-    reduceScatter(rounds, fold, slices, slices[rounds.rank()]);
+    reduceScatter(rounds, {payload.dtype(), reduction.op}, slices, slices[rounds.rank()]);
     allGather(rounds, {&slices[rounds.rank()], 1}, slices);
-    return;
+  } else {
+    rounds.reduceBySchedule(payload, reduction);
   }
-  Payload payload(fold.dtype);
-  payload.addLayer(bytes.data(), std::ssize(bytes) / sizeOf(fold.dtype));
-  rounds.reduceBySchedule(payload, fold.op);
+}
+
+Payload payloadOf(DType dtype, Bytes bytes) {
+  Payload payload(dtype);
+  payload.addLayer(bytes.data(), std::ssize(bytes) / sizeOf(dtype));
+  return payload;
 }
 
 }  // namespace adasum

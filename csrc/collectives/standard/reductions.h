@@ -15,7 +15,11 @@ struct Fold {
 void reduceScatter(Rounds& rounds, Fold fold, std::span<const Bytes> inputs, Bytes output);
 // Only the root's bytes change.
 void reduce(Rounds& rounds, Fold fold, Bytes bytes, int root);
-void allReduce(Rounds& rounds, Fold fold, Bytes bytes);
+// Every allreduce on the host comes here, grouped or standard, and Adasum too.
+void allReduce(Rounds& rounds, const Payload& payload, const Reduction& reduction);
+
+// As one layer.
+Payload payloadOf(DType dtype, Bytes bytes);
 
 // Of inputs that are all in this process.
 void foldLocally(Fold fold, std::span<const Bytes> inputs, Bytes output);

@@ -95,11 +95,11 @@ void Rounds::runInPlace(const std::function<void(Messages)>& use) {
   clear();
 }
 
-void Rounds::reduceBySchedule(const Payload& payload, Op op) {
+void Rounds::reduceBySchedule(const Payload& payload, const Reduction& reduction) {
   if (std::exchange(agreed_, true)) {
-    schedule_.reduce(context_, payload, {op});
+    schedule_.reduce(context_, payload, reduction);
   } else {
-    schedule_.agreeAndReduce(context_, signature_, {&payload, 1}, {op}, whenAgreed_);
+    schedule_.agreeAndReduce(context_, signature_, payload, reduction, whenAgreed_);
   }
 }
 

@@ -28,7 +28,7 @@ class Rounds {
   // Unless a round has done so. Nothing may be written before.
   void agree();
   // Schedule's own allreduce.
-  void reduceBySchedule(const Payload& payload, Op op);
+  void reduceBySchedule(const Payload& payload, const Reduction& reduction);
 
  private:
   bool attaches() const;

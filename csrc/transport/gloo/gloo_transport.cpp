@@ -34,13 +34,13 @@ void GlooTransport::exchangeWhile(Messages sends, Messages receives,
   post(sends, &c10d::Backend::send);
   meanwhile();
   for (const auto& [work, peer] : works) {
-    while (!lookout_.wait(*work, peer, begin, timeLeft())) {
+    while (!monitor_.wait(*work, peer, begin, timeLeft())) {
     }
   }
 }
 
 void GlooTransport::disconnect() {
-  lookout_.cancel();
+  monitor_.cancel();
   // Gloo's abort() releases nothing, but a receive that times out closes every connection.
   std::vector never{at::empty({1}, at::kByte)};
   for (int tag = kReservedTag + 1; tag <= kReservedTag + kReservedTags; ++tag) {

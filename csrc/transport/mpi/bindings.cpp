@@ -1,7 +1,6 @@
 // torch_adasum._mpi, a module of its own so that only those who ask for MPI load it.
 #include <torch/csrc/utils/pybind.h>
 
-#include "transport/mpi/mpi_backend.h"
 #include "transport/mpi/mpi_transport.h"
 
 namespace adasum {
@@ -37,11 +36,8 @@ std::vector<std::string> allGather(std::string text) {
   return texts;
 }
 
-std::pair<c10::intrusive_ptr<c10d::Backend>, std::shared_ptr<Transport>> connect(
-    const std::vector<int>& worldRanks, int tag) {
-  const auto communicator = std::make_shared<Communicator>(worldRanks, tag);
-  return {c10::make_intrusive<MpiBackend>(communicator),
-          std::make_shared<MpiTransport>(communicator)};
+std::shared_ptr<Transport> connect(const std::vector<int>& worldRanks, int tag) {
+  return std::make_shared<MpiTransport>(std::make_shared<Communicator>(worldRanks, tag));
 }
 
 }  // namespace

@@ -13,7 +13,7 @@ MpiTransport::MpiTransport(std::shared_ptr<Communicator> communicator)
       communicator_(std::move(communicator)) {}
 
 Transport::Traits MpiTransport::traits() const {
-  Traits traits{.interruptible = true, .releasesOnFailure = false, .messagesHaveFutures = true};
+  Traits traits{.interruptible = true, .releasesOnFailure = false, .sendsToItself = true};
 #if defined(MPIX_CUDA_AWARE_SUPPORT) || defined(MPIX_GPU_SUPPORT_CUDA)  // Open MPI's, MPICH's
   traits.takesDeviceMemory = MPIX_Query_cuda_support() != 0;
 #endif

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "transport/mpi/communicator.h"
+#include "transport/mpi/mpi_messenger.h"
 
 namespace adasum {
 
@@ -12,6 +12,9 @@ class MpiTransport final : public Transport {
 
   void exchange(Messages sends, Messages receives) override;
   Traits traits() const override;
+  std::shared_ptr<Messenger> makeMessenger(std::chrono::milliseconds /*timeout*/) override {
+    return std::make_shared<MpiMessenger>(communicator_);
+  }
   void disconnect() override { communicator_->breakOff(); }
 
  private:

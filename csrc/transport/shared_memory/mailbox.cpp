@@ -1,7 +1,6 @@
 #include "transport/shared_memory/mailbox.h"
 
 #include "common/peers.h"
-
 #include "common/thread.h"
 
 namespace adasum {
@@ -16,20 +15,20 @@ constexpr Clock::duration kLongestHelp = 50ms;
 
 }  // namespace
 
-Mailbox::Mailbox(std::shared_ptr<SharedSegment> segment, Pipes pipes, CopyBytes copy)
+Mailbox::Mailbox(std::shared_ptr<SharedSegment> segment, CopyBytes copy)
     : segment_(std::move(segment)),
-      letters_(*segment_, std::move(pipes), copy),
+      matcher_(*segment_, copy),
       thread_(startThread("adasum-mailbox", [this] { serve(); })) {}
 
-void Mailbox::add(Letter letter) {
-  auto owned = std::make_unique<Letter>(std::move(letter));
+Messenger::Id Mailbox::post(TaggedMessage message) {
+  auto owned = std::make_unique<Matcher::Entry>(Matcher::Entry{std::move(message)});
   Lock lock(mutex_);
   ++unfinished_;
   lastAdded_ = Clock::now();
-  letters_.add(std::move(owned));
-  const bool more = letters_.advance() && letters_.hasNews();
+  matcher_.add(std::move(owned));
+  const bool more = matcher_.advance() && matcher_.hasNews();
   if (cancelled_) {
-    letters_.failAll({Failure::Kind::Disconnected});
+    matcher_.failAll({Failure::Kind::Disconnected});
   }
   const bool dormant = !looksIn_;
   reportEnded(lock);
@@ -39,27 +38,28 @@ void Mailbox::add(Letter letter) {
   if (more) {
     segment_->doorbell(segment_->localRank(), kMailLane).ring();
   }
+  return 0;
 }
 
 void Mailbox::reportEnded(Lock& lock) {
-  const std::vector<LetterPtr> ended = letters_.takeEnded();
+  const std::vector<Matcher::EntryPtr> ended = matcher_.takeEnded();
   unfinished_ -= std::ssize(ended);
   lock.unlock();
-  for (const LetterPtr& letter : ended) {
-    letter->done(letter->message.peer, letter->error);
+  for (const Matcher::EntryPtr& entry : ended) {
+    entry->done(entry->message.peer, entry->error);
   }
 }
 
 bool Mailbox::advance() {
   Lock lock(mutex_);
-  const bool moved = letters_.advance();
+  const bool moved = matcher_.advance();
   reportEnded(lock);
   return moved;
 }
 
 void Mailbox::help(const std::function<bool()>& ended, int peer, Clock::time_point deadline) {
   ++helpers_;
-  const auto step = [&] { return ended() || (letters_.hasNews() && advance()); };
+  const auto step = [&] { return ended() || (matcher_.hasNews() && advance()); };
   const auto lagging = [peer](int other) { return other == peer; };
   const auto until = std::min(deadline, Clock::now() + kLongestHelp);
   while (!ended() && Clock::now() < until &&
@@ -101,7 +101,7 @@ void Mailbox::serve() {
 
 void Mailbox::work() {
   const auto over = [&] { return unfinished_ == 0 || helpers_ > 0 || helped_ || stopping_; };
-  const auto step = [&] { return over() || (letters_.hasNews() && advance()); };
+  const auto step = [&] { return over() || (matcher_.hasNews() && advance()); };
   const auto anyone = [](int) { return true; };
   // Its caller may need the core, so it spins only in the middle of a message.
   for (bool moved = false; !over();) {
@@ -125,20 +125,20 @@ void Mailbox::work() {
 void Mailbox::failIfPeerIsLost() {
   Lock lock(mutex_);
   const auto failIf = [&](const auto& awaited, const Failure& failure) {
-    while (letters_.advance()) {  // a peer may have done its part just before
+    while (matcher_.advance()) {  // a peer may have done its part just before
     }
     if (awaited()) {
-      letters_.failAll(failure);  // since that breaks the group
+      matcher_.failAll(failure);  // since that breaks the group
     }
   };
   for (int peer = 0; peer < segment_->localSize(); ++peer) {
-    if (letters_.awaits(peer) && segment_->gone(peer)) {
-      failIf([&] { return letters_.awaits(peer); }, {Failure::Kind::PeerLost, {peer}});
+    if (matcher_.awaits(peer) && segment_->gone(peer)) {
+      failIf([&] { return matcher_.awaits(peer); }, {Failure::Kind::PeerLost, {peer}});
     }
   }
   const std::vector<int> peers = peersOf(segment_->localRank(), segment_->localSize());
   if (std::ranges::all_of(peers, [&](int peer) { return segment_->gone(peer); })) {
-    failIf([&] { return letters_.awaitsAnyRank(); }, {Failure::Kind::PeerLost, peers});
+    failIf([&] { return matcher_.awaitsAnyRank(); }, {Failure::Kind::PeerLost, peers});
   }
   reportEnded(lock);
 }
@@ -146,9 +146,9 @@ void Mailbox::failIfPeerIsLost() {
 void Mailbox::cancel() {
   Lock lock(mutex_);
   cancelled_ = true;
-  while (letters_.advance()) {  // what has arrived still succeeds
+  while (matcher_.advance()) {  // what has arrived still succeeds
   }
-  letters_.failAll({Failure::Kind::Disconnected});
+  matcher_.failAll({Failure::Kind::Disconnected});
   lock.unlock();
   wakeThread();  // to report them, since that may wait for our caller
 }

@@ -1,32 +1,26 @@
-// Who moves the letters. A thread that waits for one *helps*, which spares it two hand-offs. While
-// nobody helps, the mailbox's own thread does the work. Waking that for each letter would cost more
-// than most letters take, so it looks in every millisecond for as long as the mailbox is in use.
+// Who moves the messages. A thread that waits for one *helps*, which spares it two hand-offs. While
+// nobody helps, the mailbox's own thread does the work. Waking that for each message would cost
+// more than most messages take, so it looks in every millisecond for as long as the mailbox is in
+// use.
 #pragma once
 
 #include <condition_variable>
 #include <thread>
 
-#include "transport/shared_memory/letters.h"
+#include "transport/shared_memory/matcher.h"
 
 namespace adasum {
 
-class Mailbox {
+class Mailbox final : public Messenger {
  public:
-  Mailbox(std::shared_ptr<SharedSegment> segment, Pipes pipes, CopyBytes copy);
-  ~Mailbox() { join(); }
-  Mailbox(const Mailbox&) = delete;
-  Mailbox& operator=(const Mailbox&) = delete;
+  Mailbox(std::shared_ptr<SharedSegment> segment, CopyBytes copy);
+  ~Mailbox() override { join(); }
 
-  // Its `done` runs on any thread, and may do so before this returns. The peer is not this rank.
-  void add(Letter letter);
-  // Moves letters until `ended`, but not past the deadline, and not once it would have to sleep.
-  // What is left goes on at once in the background.
-  void help(const std::function<bool()>& ended, int peer, Clock::time_point deadline);
-
-  // Fails all unfinished letters, now and later.
-  void cancel();
-  // No letter may be added afterwards.
-  void join();
+  Id post(TaggedMessage message) override;
+  // It stops once it would have to sleep. What is left goes on at once in the background.
+  void help(const std::function<bool()>& ended, int peer, Clock::time_point deadline) override;
+  void cancel() override;
+  void join() override;
 
  private:
   using Lock = std::unique_lock<std::mutex>;
@@ -42,7 +36,7 @@ class Mailbox {
   std::shared_ptr<SharedSegment> segment_;
   std::mutex mutex_;
   std::condition_variable wake_;
-  Letters letters_;
+  Matcher matcher_;
   std::atomic<int64_t> unfinished_ = 0;
   std::atomic<int> helpers_ = 0;
   std::atomic<bool> helped_ = false;  // since the thread last looked in

@@ -16,7 +16,7 @@ bool kernelCopyPays(int64_t bytes) {
 #else
   const bool atAnySize = false;
 #endif
-  return bytes >= kFewestKernelBytes && bytes <= (atAnySize ? kMostKernelBytes : 1 << 20);
+  return bytes >= kFewestKernelBytes && (atAnySize || bytes <= 1 << 20);
 }
 
 PeerMemory::PeerMemory(const SharedSegment& segment)

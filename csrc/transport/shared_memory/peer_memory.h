@@ -14,7 +14,6 @@ namespace adasum {
 bool kernelCopyPays(int64_t bytes);
 
 inline constexpr int64_t kFewestKernelBytes = 32 << 10;
-inline constexpr int64_t kMostKernelBytes = 1 << 30;
 
 // For one thread at a time.
 class PeerMemory {

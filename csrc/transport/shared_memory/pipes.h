@@ -18,7 +18,7 @@ struct Packet {
   static constexpr int64_t kMostBytes = 24;
 
   Where where = Where::Packet;
-  uint8_t kind = 0;  // this and the next two are for the lane's user
+  uint8_t kind = 0;  // this and the next two are Matcher's
   int32_t tag = 0;
   uint64_t id = 0;
   int64_t length = 0;  // of the whole message
@@ -43,8 +43,8 @@ class Pipes {
   bool hasRoom(int localPeer);
   // Returns the packet's number, which is not zero.
   uint64_t post(int localPeer, const Packet& packet);
+  uint64_t posted(int localPeer) const { return counts_[localPeer].posted; }
   bool wasRead(int localPeer, uint64_t number) const;
-  bool wasAllRead(int localPeer) const { return wasRead(localPeer, counts_[localPeer].posted); }
   bool wasDeclined(int localPeer, uint64_t number) const;
   // One of the first `among`, or -1.
   int takeSlot(int readerCount, int among);

@@ -47,37 +47,32 @@ bool SharedMemoryTransport::hasMemory() {
     return memory_ == Memory::Allocated;
   }
   awaitAllocation(waitLimits());
-  pipes_ = std::make_unique<Pipes>(*segment_, kScheduleLane);
-  local_ = std::make_unique<LocalExchange>(*segment_, *pipes_, peerMemory_, copy_);
-  if (pipes_->slotBytes() == 0) {
+  protocol_ = std::make_unique<Protocol>(*segment_, kScheduleLane, copy_);
+  local_ = std::make_unique<LocalExchange>(*segment_, *protocol_);
+  if (protocol_->pipes().slotBytes() == 0) {
     memory_ = Memory::TooLittle;
     return false;
   }
   mapPagesNow(segment_->buffer(0).data(), segment_->localSize() * bufferBytes());
   bool readsHeaps = true;
   for (int localPeer = 0; localPeer < segment_->localSize() && readsHeaps; ++localPeer) {
-    readsHeaps =
-        localPeer == segment_->localRank() || (segment_->member(localPeer).process != 0 &&
-                                               peerMemory_.inHeap(localPeer, 0, 0) != nullptr);
+    readsHeaps = localPeer == segment_->localRank() ||
+                 (segment_->member(localPeer).process != 0 &&
+                  protocol_->peerMemory().inHeap(localPeer, 0, 0) != nullptr);
   }
   segment_->member(segment_->localRank()).readsHeaps = readsHeaps;
   memory_ = Memory::Allocated;
   return true;
 }
 
-std::shared_ptr<Mailbox> SharedMemoryTransport::mailbox(std::chrono::milliseconds timeout) {
-  if (segment_->localSize() != size()) {
-    return {};  // a receive from any rank could not listen to both
-  }
-  if (!segment_->allocationEnded()) {
+std::shared_ptr<Messenger> SharedMemoryTransport::makeMessenger(std::chrono::milliseconds timeout) {
+  if (segment_->localSize() == size()) {  // or a receive from any rank would have to listen to both
     awaitAllocation({timeout});
-  }
-  std::call_once(mailboxMade_, [&] {
-    if (Pipes pipes(*segment_, kMailLane); pipes.slotBytes() > 0) {
-      mailbox_ = std::make_shared<Mailbox>(segment_, std::move(pipes), copy_);
+    if (Pipes(*segment_, kMailLane).slotBytes() > 0) {
+      return std::make_shared<Mailbox>(segment_, copy_);
     }
-  });
-  return mailbox_;
+  }
+  return remote_->makeMessenger(timeout);
 }
 
 void SharedMemoryTransport::split(Messages sends, Messages receives, Mode mode) {
@@ -85,8 +80,7 @@ void SharedMemoryTransport::split(Messages sends, Messages receives, Mode mode) 
   local_->begin(mode);
   remoteSends_.clear();
   remoteReceives_.clear();
-  receives_.assign(receives.begin(), receives.end());
-  for (Message& message : receives_) {
+  for (const Message& message : receives) {
     const int localPeer = shares ? localRankOf_[message.peer] : -1;
     localPeer >= 0 ? local_->receive(message, localPeer) : remoteReceives_.push_back(message);
   }
@@ -156,8 +150,7 @@ void SharedMemoryTransport::exchangeInPlace(Messages sends, Messages receives,
   runBesideRemote([&] {
     local_->advanceSends();
     pump([this] { return local_->receiving(); });
-    use(receives_);
-    local_->letGo();
+    local_->useInPlace(use);
     pump([this] { return local_->sending(); });
   });
 }
@@ -169,14 +162,14 @@ std::byte* SharedMemoryTransport::bufferOf(int rank) {
 void SharedMemoryTransport::arrive(std::span<const int> ranks) {
   for (const int peer : ranks) {
     if (peer != rank()) {
-      pipes_->arrive(awaited_.emplace_back(localRankOf_[peer]));
+      protocol_->pipes().arrive(awaited_.emplace_back(localRankOf_[peer]));
     }
   }
 }
 
 void SharedMemoryTransport::awaitArrivals() {
   const auto lagging = [this](int localPeer) {
-    return localPeer != segment_->localRank() && !pipes_->hasArrived(localPeer);
+    return localPeer != segment_->localRank() && !protocol_->pipes().hasArrived(localPeer);
   };
   const auto ready = [&] { return std::ranges::none_of(awaited_, lagging); };
   if (!ready()) {
@@ -207,7 +200,7 @@ bool SharedMemoryTransport::lend(std::span<const int> ranks, const std::byte* da
 const std::byte* SharedMemoryTransport::lentBy(int rank, int64_t bytes) {
   const int64_t offset = segment_->member(localRankOf_[rank]).lent;
   const std::byte* data =
-      offset < 0 ? nullptr : peerMemory_.inHeap(localRankOf_[rank], offset, bytes);
+      offset < 0 ? nullptr : protocol_->peerMemory().inHeap(localRankOf_[rank], offset, bytes);
   if (offset >= 0 && data == nullptr) {
     throw std::runtime_error("out of address space to map a tensor of rank " +
                              std::to_string(rank));

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <optional>
-
 #include "transport/shared_memory/local_exchange.h"
 #include "transport/shared_memory/mailbox.h"
 
@@ -21,7 +19,7 @@ class SharedMemoryTransport final : public Transport, private SharedBuffers {
                        const std::function<void(Messages)>& use) override;
   Traits traits() const override;
   SharedBuffers* sharedBuffers() override { return hasMemory() ? this : nullptr; }
-  std::shared_ptr<Mailbox> mailbox(std::chrono::milliseconds timeout) override;
+  std::shared_ptr<Messenger> makeMessenger(std::chrono::milliseconds timeout) override;
   int takeThreads(int threads) override { return segment_->cores().takeThreads(threads); }
   void disconnect() override;
   bool lost(int peer) override;
@@ -34,7 +32,7 @@ class SharedMemoryTransport final : public Transport, private SharedBuffers {
   void arrive(std::span<const int> ranks) override;
   void awaitArrivals() override;
   int threads(std::span<const int> ranks) const override;
-  int64_t inPlaceBytes() const override { return pipes_->slotBytes(); }
+  int64_t inPlaceBytes() const override { return protocol_->pipes().slotBytes(); }
   bool lend(std::span<const int> ranks, const std::byte* data, int64_t bytes) override;
   const std::byte* lentBy(int rank, int64_t bytes) override;
   void checkStillLent(int rank) const override;
@@ -59,15 +57,11 @@ class SharedMemoryTransport final : public Transport, private SharedBuffers {
   std::shared_ptr<BackgroundTransport> remote_;
   CopyBytes copy_;
   std::atomic<Memory> memory_ = Memory::NotYet;
-  PeerMemory peerMemory_{*segment_};
-  std::unique_ptr<Pipes> pipes_;
+  std::unique_ptr<Protocol> protocol_;
   std::unique_ptr<LocalExchange> local_;
   std::vector<int> awaited_;  // local ranks that may not have arrived
-  std::vector<Message> receives_;
   std::vector<Message> remoteSends_;
   std::vector<Message> remoteReceives_;
-  std::once_flag mailboxMade_;
-  std::shared_ptr<Mailbox> mailbox_;
 };
 
 }  // namespace adasum

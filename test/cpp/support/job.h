@@ -80,7 +80,7 @@ struct Job {
   void run(Algorithm algorithm, const Reduction& reduction = {Op::Adasum}) {
     run([&](Context& context, const Payload& payload) {
       Schedule(algorithm, context.transport.rank(), nodes)
-          .agreeAndReduce(context, {}, {&payload, 1}, reduction);
+          .agreeAndReduce(context, {}, payload, reduction);
     });
   }
 

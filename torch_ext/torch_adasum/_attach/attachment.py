@@ -4,10 +4,10 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar, overload
 
-from torch_adasum._attach import batches, schedule
 from torch_adasum._attach.binding import Binding
-from torch_adasum._attach.clock import Clock
-from torch_adasum._attach.stretch import SKIPPED
+from torch_adasum._attach.clock import batches, schedule
+from torch_adasum._attach.clock.clock import Clock
+from torch_adasum._attach.measurement import SKIPPED
 from torch_adasum._options import positive_number
 
 Batch = TypeVar("Batch")
@@ -20,13 +20,23 @@ class Attachment:
     """A run's clock, which counts in the tuned run's steps, and the figures of its latest step.
 
     All of these are the same on every rank, and none communicates. Training goes on whether or not
-    the attachment is kept.
+    the attachment is kept. `attach` returns it; it is not made by hand.
+
+    Example:
+        >>> model = DistributedDataParallel(model)
+        >>> attachment = adasum.attach(model, optimizer, keep="loss")
+        >>> for step, batch in attachment.steps(STEPS, data=loader):
+        ...     optimizer.zero_grad()
+        ...     model(batch).backward()
+        ...     optimizer.step()
+        ...     if attachment.every(2):
+        ...         print(step, attachment.stats()["adasum/stretch"])
+        >>> torch.save(attachment.state_dict(), "clock.pt")
     """
 
     def __init__(self, binding: Binding) -> None:
         self._binding = binding
         self._schedulers: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._ended_at = -1  # the clock's moves, after the latest pass of steps()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Attachment, (self._binding,)
@@ -106,7 +116,7 @@ class Attachment:
         clock.total = total
         if start and not clock.is_loaded:
             clock.start_at(start, length)
-        if self.finished and self._ended_at == clock.moves:
+        if self.finished and clock.has_looped:
             raise ValueError(
                 f"adasum: the run is already at step {clock.now.progress:g}, so steps({total:g}) "
                 "would train nothing. It counts from the run's start: in a loop over epochs, give "
@@ -114,11 +124,10 @@ class Attachment:
             )
         self._catch_up()
         while not self.finished:
-            moves = clock.moves
+            moves, clock.has_looped = clock.moves, True
             yield int(clock.now.progress)
             if self._clock.tick_unless_moved(moves):
                 self._catch_up()
-            self._ended_at = clock.moves
 
     def _catch_up(self) -> None:
         for each in self._schedulers:
@@ -155,7 +164,11 @@ class Attachment:
         return self._clock.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Raises ValueError, and changes nothing, if it is not an attachment's state."""
+        """Sets the clock, and the run's place in its data.
+
+        Raises:
+            ValueError: if it is not an attachment's state. Nothing has changed then.
+        """
         self._clock.load_state_dict(state)
 
     def stats(self) -> dict[str, float]:
@@ -175,8 +188,8 @@ class Attachment:
         """
         binding, clock = self._binding, self._binding.clock
         lateness = binding.backend.lateness() if binding.backend else ()
-        ledger = binding.ledger()
-        latest = SKIPPED if ledger and ledger.count_overflows() else binding.latest
+        meter = binding.meter()
+        latest = SKIPPED if meter and meter.count_overflows() else binding.latest
         before = max(clock.now.steps_taken - 1, 0)
         worth = 0.0 if latest is SKIPPED else clock.worth(clock.correlation, before)
         agreements = () if clock.averages else latest.agreements

@@ -11,21 +11,21 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from torch_adasum._attach import alone, step
 from torch_adasum._attach.checks import (
     check_data_parallel,
     check_model,
-    check_not_pipelined,
     check_ownership,
     inner_optimizers,
 )
-from torch_adasum._attach.clock import Clock, RunningClock
-from torch_adasum._attach.gradients import Gradients
-from torch_adasum._attach.ledger import Ledger
-from torch_adasum._attach.mesh import Settings, connect
-from torch_adasum._attach.model import find_parts, names_of
-from torch_adasum._attach.part import Part
-from torch_adasum._attach.stretch import Layer, Measurement
+from torch_adasum._attach.clock.clock import Clock, RunningClock
+from torch_adasum._attach.measurement import Measurement
+from torch_adasum._attach.meter import Meter
+from torch_adasum._attach.stretch import step
+from torch_adasum._attach.unreduced import Gradients
+from torch_adasum._attach.wrappers import alone
+from torch_adasum._attach.wrappers.find import find_wrappers, names_of
+from torch_adasum._attach.wrappers.mesh import Settings, connect
+from torch_adasum._attach.wrappers.wrapper import Wrapper
 from torch_adasum._group.registry import backend_of, is_adasum, world_can_change
 from torch_adasum._native import C
 
@@ -43,11 +43,10 @@ class Binding:
 
     def __post_init__(self) -> None:
         self.clock = Clock(self.settings.tuned_for, self.settings.keep)
-        self.ledger: Callable[[], Ledger | None] = lambda: None
+        self.meter: Callable[[], Meter | None] = lambda: None
         self.backend: C.Backend | None = None
         self.latest = Measurement()
         self._gradients: weakref.WeakKeyDictionary[Any, Gradients] = weakref.WeakKeyDictionary()
-        self._layer_count = 0
         self._named: set[int] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -55,8 +54,8 @@ class Binding:
         return Binding, (self.settings,)
 
     def current_clock(self) -> Clock:
-        if ledger := self.ledger():
-            ledger.count_overflows()  # a GradScaler does not even call step() for those
+        if meter := self.meter():
+            meter.count_overflows()  # a GradScaler does not even call step() for those
         return self.clock
 
     def bind(self, model: object, given: list[object]) -> None:
@@ -76,60 +75,57 @@ class Binding:
 
     def _bind(self, model: nn.Module, given: list[object], is_alone: bool) -> None:
         optimizers = [inner for each in given for inner in inner_optimizers(each)]
-        parts, names = find_parts(model), names_of(model)
-        owners = [part.owner for part in parts] or [model]
-        if parts or not is_alone:
-            check_data_parallel(parts)
-            check_ownership(optimizers, parts, names)
+        wrappers, names = find_wrappers(model), names_of(model)
+        owners = [wrapper.owner for wrapper in wrappers] or [model]
+        if wrappers or not is_alone:
+            check_data_parallel(wrappers)
+            check_ownership(optimizers, wrappers, names)
         if any(_bound.get(each, self) is not self for each in owners):
             raise RuntimeError(
                 "adasum: this model is already attached. Call attach once; it finds optimizers "
                 "that are made later by itself."
             )
-        check_not_pipelined(set(model.modules()))
-        stretches = not self.settings.is_plain(len(parts[0].column) if parts else 1)
+        stretches = not self.settings.is_plain(len(wrappers[0].dp_group) if wrappers else 1)
         recipes = step.prepare(optimizers) if stretches else {}
 
-        ledger = self.ledger() or Ledger(self.clock, self._report)
-        if fresh := [part for part in parts if part.owner not in _bound]:
-            self._take_over(fresh, names, ledger)
-        elif not parts and model not in _bound:
-            self._gradients[model] = alone.ScaledGradients(model, self.clock.scale())
-            ledger.introduce(layer for _, layer in self._gradients[model].layers())
+        meter = self.meter() or Meter(self.clock, self._report)
+        if fresh := [wrapper for wrapper in wrappers if wrapper.owner not in _bound]:
+            self._take_over(fresh, names, meter)
+        elif not wrappers and model not in _bound:
+            layers = [(p, meter.add_layer(p, name, model)) for name, p in model.named_parameters()]
+            self._gradients[model] = alone.ScaledGradients(layers, self.clock.scale())
             _bound[model] = self
-        self.ledger = weakref.ref(ledger)
-        ledger.parts = [self._gradients[each] for each in owners if each in self._gradients]
+        self.meter = weakref.ref(meter)
+        meter.wrappers = [self._gradients[each] for each in owners if each in self._gradients]
         if stretches:
-            ledger.before_first_step.update(model.modules())
-            ledger.leader = weakref.ref(optimizers[0])
-            step.stretch_steps(ledger, recipes)
-            for wrapper in given:
-                _refresh_wrapper(wrapper)
+            meter.leader = weakref.ref(optimizers[0])
+            step.stretch_steps(meter, recipes)
+            for each in given:
+                _refresh_wrapper(each)
             self._announce()
         else:
             alone.count_steps(given[0], self.clock)
         _bound.update(dict.fromkeys([*given, *optimizers], self))
 
-    def _take_over(self, parts: list[Part], names: dict[torch.Tensor, str], ledger: Ledger) -> None:
-        for part in parts:
-            part.check()
-        channels = connect(parts, names, self.settings, ledger)
-        group = channels[0].group if channels[0] else parts[0].group
+    def _take_over(
+        self, wrappers: list[Wrapper], names: dict[torch.Tensor, str], meter: Meter
+    ) -> None:
+        for wrapper in wrappers:
+            wrapper.check()
+        reducers = connect(wrappers, names, self.settings, meter)
+        group = (meter.reducer and meter.reducer.group) or wrappers[0].group
         self.backend = backend_of(group) if is_adasum(group) else None
-        first_layers: dict[nn.Module, int] = {}  # which number the models
-        for part, channel in zip(parts, channels, strict=True):
-            model = first_layers.setdefault(part.model, self._layer_count)
+        for wrapper, reducer in zip(wrappers, reducers, strict=True):
             layers = [
-                Layer.of(each, number, names.get(each, f"parameter {number}"), model)
-                for number, each in enumerate(part.parameters, self._layer_count)
+                meter.add_layer(each, names.get(each, f"parameter {number}"), wrapper.model)
+                for number, each in enumerate(wrapper.parameters)
             ]
-            self._layer_count += len(layers)
-            ledger.introduce(layers)
-            if channel is not None:
-                self._gradients[part.owner] = part.install(channel, layers)
+            if reducer is not None:
+                gradients = wrapper.install(reducer, layers, is_join_safe=self.clock.in_blocks)
+                self._gradients[wrapper.owner] = gradients
             if not world_can_change():  # a rank that joins later would have other buckets
-                part.follow_thawing()
-            _bound[part.owner] = self
+                wrapper.follow_thawing()
+            _bound[wrapper.owner] = self
 
     def _report(self, measurement: Measurement) -> None:
         self.latest, rank = measurement, measurement.cut_rank
@@ -174,5 +170,5 @@ def clocks_of(optimizers: Iterable[Optimizer]) -> list[RunningClock]:
 
 def forget_reductions(optimizer: Optimizer) -> None:
     """They would count in the next stretch on the old ranks, and not on a new one."""
-    if optimizer in _bound and (ledger := _bound[optimizer].ledger()):
-        ledger.forget()
+    if optimizer in _bound and (meter := _bound[optimizer].meter()):
+        meter.forget()

@@ -1,6 +1,6 @@
 """What `attach` refuses, rather than train wrongly."""
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 import torch.distributed as dist
@@ -8,7 +8,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torch_adasum import _compat
-from torch_adasum._attach.part import Part
+from torch_adasum._any_optimizer import parameters_of
+from torch_adasum._attach.wrappers.wrapper import Wrapper
 
 # By the name of a class, so that nothing has to be imported.
 _REFUSED = {
@@ -23,21 +24,10 @@ _REFUSED = {
 }
 
 
-def _refuse(name: str) -> None:
-    raise TypeError(f"adasum: attach does not support {_REFUSED[name]}")
-
-
 def _refuse_by_name(given: object) -> None:
     for kind in type(given).mro():
         if kind.__name__ in _REFUSED:
-            _refuse(kind.__name__)
-
-
-def check_not_pipelined(modules: Container[nn.Module]) -> None:
-    if any(
-        each in modules for stage in _compat.model.pipelined_modules() for each in stage.modules()
-    ):
-        _refuse("_PipelineStageBase")
+            raise TypeError(f"adasum: attach does not support {_REFUSED[kind.__name__]}")
 
 
 def check_model(model: object) -> nn.Module:
@@ -48,8 +38,8 @@ def check_model(model: object) -> nn.Module:
     return model
 
 
-def check_data_parallel(parts: list[Part]) -> None:
-    if not parts:
+def check_data_parallel(wrappers: list[Wrapper]) -> None:
+    if not wrappers:
         raise ValueError(
             "adasum: this model is not data-parallel, so the ranks would train apart. Wrap it in "
             "DistributedDataParallel or apply fully_shard first, and give attach the result. With "
@@ -57,15 +47,15 @@ def check_data_parallel(parts: list[Part]) -> None:
         )
 
 
-def check_parts_can_change(parts: list[Part]) -> None:
+def check_members_can_change(wrappers: list[Wrapper]) -> None:
     """For a group that was made with enable_reconfigure=True."""
-    for part in parts:
-        if any(map(_compat.model.ranks_holding, part.parameters)):
+    for wrapper in wrappers:
+        if any(map(_compat.model.ranks_holding, wrapper.parameters)):
             raise ValueError(
                 "adasum: a group whose members can change cannot serve FSDP2 or tensor "
                 "parallelism, since a lost rank takes its shard with it. Use DDP."
             )
-        if part.group is not dist.group.WORLD:
+        if wrapper.group is not dist.group.WORLD:
             raise ValueError(
                 "adasum: a group whose members can change has no subgroups. Run DDP on the world."
             )
@@ -119,12 +109,12 @@ def _ids_in(optimizer: object) -> set[int]:
 
 
 def check_ownership(
-    optimizers: Iterable[Optimizer], parts: list[Part], names: Mapping[torch.Tensor, str]
+    optimizers: Iterable[Optimizer], wrappers: list[Wrapper], names: Mapping[torch.Tensor, str]
 ) -> None:
-    reduced = {parameter for part in parts for parameter in part.parameters}
+    reduced = {parameter for wrapper in wrappers for parameter in wrapper.parameters}
     for optimizer in optimizers:
         kind = type(optimizer).__name__
-        owned = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        owned = parameters_of(optimizer)
         if not any(each in reduced or each in names for each in owned):
             raise ValueError(
                 f"adasum: this {kind} owns none of the model's parameters. Make it from "

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from torch_adasum._attach import trainers
 from torch_adasum._attach.attachment import Attachment
 from torch_adasum._attach.binding import Binding
-from torch_adasum._attach.mesh import Settings
-from torch_adasum._options import one_name, positive_number
-from torch_adasum._reduction.compression import check_compression
+from torch_adasum._attach.trainers import dispatch as trainers
+from torch_adasum._attach.wrappers.mesh import Settings
+from torch_adasum._options import one_name, positive_number, true_or_false
+from torch_adasum._reduction.reducer import check_compression
 
 _trainers: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -28,9 +28,11 @@ def attach(
 ) -> Attachment:
     """Lets the settings of a tuned run serve on any number of ranks. All ranks call it.
 
-    The model's gradients are then combined by Adasum, and each step of its optimizers is stretched
-    as far as the ranks' disagreement allows. The optimizers' own settings stay as they are. On one
-    rank it changes nothing, unless `keep` is given with a `tuned_for` other than 1.
+    It changes the model and the optimizers in place. The wrapper's gradients are combined by Adasum
+    in place of the mean, and shortened to the length that they had in the tuned run. Each `step()`
+    is then stretched as far as the ranks' disagreement allows: while it runs, the rate is higher
+    and the momentum shorter. Outside it, the optimizers' settings are the user's own. On one rank
+    nothing changes, unless `keep` is given with a `tuned_for` other than 1.
 
     Args:
         model: a model under DDP, `replicate` or `fully_shard`. Or Hugging Face's or Lightning's
@@ -43,25 +45,33 @@ def attach(
             then counts in the tuned run's steps. With None, each step counts as one.
         whole_model: says that the model's ranks hold all of it, where the job has other ranks too.
 
+    Returns:
+        The run's clock and figures.
+
     Raises:
         TypeError: for a model or an optimizer of a kind that cannot be attached.
-        ValueError: for a bad setting, or one in which the ranks differ.
+        ValueError: for a bad setting, or one in which the ranks differ, and if the optimizer has
+            parameters that the model does not reduce.
+        RuntimeError: if the model is already attached, or has a communication hook.
 
     Example:
-        >>> attachment = torch_adasum.attach(model, optimizer, tuned_for=8, keep="loss")
+        >>> model = DistributedDataParallel(model)
+        >>> scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
+        >>> attachment = adasum.attach(model, optimizer, tuned_for=1, keep="loss")
         >>> scheduler = attachment.follow(scheduler)
-        >>> for step, batch in attachment.steps(10_000, data=loader):
-        ...     ...
+        >>> for step, batch in attachment.steps(STEPS, data=loader):
+        ...     optimizer.zero_grad()
+        ...     model(batch).backward()
+        ...     optimizer.step()
+        ...     scheduler.step()
     """
     check_compression(compression)
-    if not isinstance(whole_model, bool):
-        raise TypeError(f"adasum: whole_model is {whole_model!r}, but must be True or False")
     keep = one_name("loss", "samples", "none")("keep", keep)
     settings = Settings(
         positive_number("tuned_for", tuned_for),
         compression,
         None if keep == "none" else keep,
-        whole_model,
+        true_or_false("whole_model", whole_model),
     )
     binding = Binding(settings)
     if trainers.package_of(model):

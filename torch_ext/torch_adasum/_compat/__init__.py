@@ -1,41 +1,23 @@
-"""Every private name of torch that the package uses, as compat.h has them for C++."""
+"""Every private name of torch that the package uses. patches.py lists what it changes of torch."""
 
-import functools
-from collections.abc import Callable
-
-import torch
-
-from torch_adasum._compat import c10d, checkpoint, ddp, fsdp, fsdp_deferral, model, optim
-
-__all__ = ["c10d", "checkpoint", "ddp", "fsdp", "fsdp_deferral", "model", "optim"]
-
-foreach_copy_ = torch._foreach_copy_
-foreach_mul_ = torch._foreach_mul_
-foreach_div_ = torch._foreach_div_
-foreach_norm = torch._foreach_norm
-# Unlike torch.compiler.disable, it does not import the compiler.
-disable_compiler = torch._disable_dynamo
-
-
-def backward_task() -> int:
-    """The number of the backward pass that runs on this thread, or -1. A nested one has its own."""
-    return int(torch._C._current_graph_task_id())
-
-
-def in_backward() -> bool:
-    return backward_task() != -1
-
-
-def call_before_replays(action: Callable[[], None]) -> None:
-    """Of every CUDA graph from now on. The hooks of torch swallow errors."""
-    plain = torch.cuda.CUDAGraph.replay
-    if getattr(plain, "action", None) is action:
-        return
-
-    @functools.wraps(plain)
-    def replay(graph: torch.cuda.CUDAGraph) -> None:
-        action()
-        plain(graph)
-
-    vars(replay).update(action=action)
-    torch.cuda.CUDAGraph.replay = replay  # type: ignore[method-assign, assignment]
+from torch_adasum._compat import (
+    c10d,
+    checkpoint,
+    coalescing,
+    ddp,
+    ddps,
+    fsdp,
+    fsdp_deferral,
+    model,
+    optim,
+    patches,
+)
+from torch_adasum._compat.core import (
+    backward_task,
+    call_before_replays,
+    disable_compiler,
+    foreach_copy_,
+    foreach_mul_,
+    foreach_norm,
+    in_backward,
+)

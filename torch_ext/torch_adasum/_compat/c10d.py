@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
+from torch_adasum._compat import patches
+
 # Torch 2.14 renamed these, and warns of the old names.
 all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
@@ -39,6 +41,12 @@ def set_timeout(options: Any, timeout: timedelta) -> None:
     options._timeout = timeout
 
 
+def gloo_options(devices: list[Any], timeout: timedelta) -> Any:
+    made = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+    made._devices, made._threads, made._timeout = devices, 2 * len(devices), timeout
+    return made
+
+
 def timeout_of_backend(backend: Any) -> timedelta:
     timeout: timedelta = backend.options._timeout
     return timeout
@@ -56,16 +64,14 @@ def ranks_of(group: dist.ProcessGroup) -> list[int]:
 
 
 def set_world_size(size: int) -> None:
-    """Torch's reconfigure leaves its table of ranks as it was."""
+    patches.check("group_table")
     if (world := dist.group.WORLD) is not None:
         distributed_c10d._world.pg_group_ranks[world] = {rank: rank for rank in range(size)}
 
 
 def group_among(backend: str, ranks: list[int], timeout: timedelta) -> dist.ProcessGroup:
-    """One group for these ranks, which only they call for, and which ends with the world.
-
-    new_group() would name it by how many groups a rank has, which may differ between them.
-    """
+    """One group for these ranks, which only they call for, and which ends with the world."""
+    patches.check("group_table")
     name: Any = f"{backend}-{hashlib.sha256(repr(ranks).encode()).hexdigest()[:16]}"
     world = distributed_c10d._world
     for group, its_name in world.pg_names.items():
@@ -81,6 +87,7 @@ def group_among(backend: str, ranks: list[int], timeout: timedelta) -> dist.Proc
 
 def wrap_flight_recorder(as_pickle: Callable[..., bytes], as_json: Callable[..., bytes]) -> None:
     """Each gets torch's own function before its arguments."""
+    patches.check("flight_recorder")
     module = torch._C._distributed_c10d
     for name, wrapper in ("_dump_fr_trace", as_pickle), ("_dump_fr_trace_json", as_json):
         plain = getattr(module, name)

@@ -8,6 +8,8 @@ from typing import Any
 from torch.distributed.distributed_c10d import _get_object_coll_device as device_for_objects
 from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map_only, tree_map_with_path
 
+from torch_adasum._compat import patches
+
 __all__ = ["device_for_objects", "tree_map_only"]
 
 
@@ -37,6 +39,7 @@ def wrap(
     """`before_save` and `save_planner` replace an argument. The others get torch's function too."""
     from torch.distributed.checkpoint import state_dict, state_dict_loader, state_dict_saver
 
+    patches.check("checkpoint")
     named: Any = state_dict
     named._get_optim_state_dict = functools.partial(get_state, named._get_optim_state_dict)
     named._load_optim_state_dict = functools.partial(set_state, named._load_optim_state_dict)

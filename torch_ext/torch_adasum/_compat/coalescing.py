@@ -1,14 +1,19 @@
 """Torch's coalescing manager holds reductions back, and then gives all the first one's op."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
+from torch_adasum._compat import patches
 
+
+@functools.cache
 def keep_each_calls_op(is_ours: Callable[[dist.ProcessGroup], bool]) -> None:
     """On our groups, only the last run of calls with one op is fused. The rest go one by one."""
+    patches.check("coalescing")
 
     class HeldCalls(dict[dist.ProcessGroup, list[Any]]):
         def pop(self, group: dist.ProcessGroup, /, *default: Any) -> Any:

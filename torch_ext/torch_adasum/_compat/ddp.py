@@ -5,6 +5,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from torch_adasum._compat import patches
+
 
 def parameters(ddp: Any) -> list[torch.Tensor]:
     return list(ddp._module_parameters)
@@ -35,8 +37,13 @@ def arguments(ddp: Any) -> list[object]:
     return [*map(logged.get, names), ddp.bucket_bytes_cap_list, ddp.skip_all_reduce_unused_params]
 
 
+def can_replace_reducer(ddp: Any) -> bool:
+    return not (ddp.static_graph or ddp._use_python_reducer)
+
+
 def replace_reducer(ddp: Any) -> None:
     """One that was only reset would tell hooks the parameters of its earlier buckets."""
+    patches.check("ddp_reducer")
     name, hooks, ddp._comm_hooks = hook_name(ddp), ddp._comm_hooks, []
     ddp.reducer._remove_autograd_hooks()
     bucketed, sparse = ddp._build_params_for_reducer()
@@ -53,11 +60,6 @@ def replace_reducer(ddp: Any) -> None:
 
 def is_in_join(ddp: Any) -> bool:
     return ddp is not None and bool(ddp._join_config.enable)
-
-
-def take_end_of_join(ddp: Any) -> bool:
-    """True once after each Join, whose end leaves this attribute and never reads it again."""
-    return vars(ddp).pop("_authoritative_rank", None) is not None
 
 
 def inside_replicate(module: torch.nn.Module) -> Any:

@@ -1,24 +1,23 @@
 """Every live DistributedDataParallel, also inside `replicate`.
 
-Neither a parameter nor a bucket has a link to its DDP, and gc.freeze() hides a DDP from a search.
-So each is noted whenever it gets a reducer, which unpickling gives it too.
+Neither a parameter nor a bucket has a link to its DDP. So each is noted whenever it gets a reducer,
+which a copy does too.
 """
 
 import functools
+import gc
 import weakref
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from torch_adasum._compat import ddp as of_ddp
-from torch_adasum._compat import model
+from torch_adasum._compat import patches
 
 
-@dataclass(frozen=True)
-class _Parameters:
+class _Parameters(NamedTuple):
     by_id: dict[int, torch.Tensor]
     left_out: list[torch.Tensor]
 
@@ -28,6 +27,7 @@ _live: weakref.WeakKeyDictionary[Any, _Parameters] = weakref.WeakKeyDictionary()
 
 def holding(parameters: list[torch.Tensor]) -> list[Any]:
     """Those that have any of the parameters, the oldest first."""
+    patches.check("ddp_list")
     return [
         ddp for ddp, its in _live.items() if not its.by_id.keys().isdisjoint(map(id, parameters))
     ]
@@ -35,11 +35,8 @@ def holding(parameters: list[torch.Tensor]) -> list[Any]:
 
 def left_out(ddp: Any) -> list[torch.Tensor]:
     """The parameters that were frozen when it got its reducer, and so are in no bucket."""
+    patches.check("ddp_list")
     return _live[ddp].left_out
-
-
-def can_replace_reducer(ddp: Any) -> bool:
-    return not (ddp.static_graph or ddp._use_python_reducer)
 
 
 def _note(ddp: Any, reduced: list[torch.Tensor]) -> None:
@@ -49,7 +46,7 @@ def _note(ddp: Any, reduced: list[torch.Tensor]) -> None:
 
 
 def _note_new_ones() -> None:
-    plain: Any = DistributedDataParallel._ddp_init_helper
+    plain: Any = getattr(DistributedDataParallel, "_ddp_init_helper", None)
 
     @functools.wraps(plain)
     def make_reducer(ddp: Any, parameters: list[torch.Tensor], *rest: Any, **keywords: Any) -> None:
@@ -60,13 +57,23 @@ def _note_new_ones() -> None:
 
 
 def _note_earlier_ones() -> None:
-    """Such a DDP tells only how many parameters it reduces."""
-    for ddp in model.live_ddps() if dist.is_initialized() else []:
-        if hasattr(ddp, "reducer"):
+    kinds: list[type] = [DistributedDataParallel]
+    for kind in kinds:
+        kinds.extend(type.__subclasses__(kind))
+    # What gc.freeze() hides is not found. A DDP can be hidden only if its class is.
+    is_frozen = not any(each is kinds[0] for each in gc.get_referrers(kinds[0].__mro__))
+    if is_frozen:
+        gc.unfreeze()
+    found = [each for each in gc.get_referrers(*kinds) if type(each) in kinds]
+    if is_frozen:
+        gc.freeze()
+    for ddp in found:
+        if "reducer" in vars(ddp):  # which tells only how many parameters it has
             everything = of_ddp.parameters(ddp)
             guesses = everything, [each for each in everything if each.requires_grad]
             _note(ddp, next((g for g in guesses if len(g) == of_ddp.count_reduced(ddp)), []))
 
 
 _note_new_ones()
-_note_earlier_ones()
+if dist.is_initialized():
+    _note_earlier_ones()

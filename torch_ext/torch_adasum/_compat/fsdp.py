@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from torch_adasum._compat import patches
+
 
 def parameter_groups(module: Any) -> list[Any]:
     state = module._get_fsdp_state()
@@ -22,40 +24,34 @@ def process_groups(parameter_group: Any) -> tuple[Any, Any, Any]:
     return info.mesh, across_shards, getattr(info, "replicate_process_group", None)
 
 
-def allocate_buffers(parameter_group: Any, allocate: Callable[..., torch.Tensor]) -> None:
-    """Unless the user has chosen where they come from."""
-    from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllocMixin
-
-    for collective in (parameter_group._all_gather_comm, parameter_group._reduce_scatter_comm):
-        if isinstance(collective, DefaultAllocMixin):
-            vars(collective)["allocate"] = allocate
-
-
 @functools.cache
 def redirect_reductions(
     is_ours: Callable[[Any], bool],
     reduce: Callable[[list[Any], torch.Tensor, int, float | None], None],
+    allocate: Callable[..., torch.Tensor],
 ) -> None:
     """For parameters that are ours, has FSDP2 call `reduce` for its collectives and divisions.
 
-    set_custom_reduce_scatter() would not do. It does not tell which parameters have a gradient, is
-    skipped with one shard, and is followed by a mean over the replicas.
+    On the CPU, its buffers come from `allocate`. Both get the parameters first.
     """
     from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 
+    patches.check("fsdp_reduction")
     plain = _fsdp_param_group.foreach_reduce
     signature = inspect.signature(plain)
 
     def foreach_reduce(*arguments: Any, **keywords: Any) -> Any:
         call = signature.bind(*arguments, **keywords).arguments
-        if is_ours(call["fsdp_params"][0]):
-            _redirect(call, functools.partial(reduce, call["fsdp_params"]))
+        if is_ours((parameters := call["fsdp_params"])[0]):
+            _redirect(call, *(functools.partial(each, parameters) for each in (reduce, allocate)))
         return plain(**call)
 
     _fsdp_param_group.foreach_reduce = foreach_reduce
 
 
-def _redirect(call: dict[str, Any], reduce: Callable[..., None]) -> None:
+def _redirect(
+    call: dict[str, Any], reduce: Callable[..., Any], allocate: Callable[..., Any]
+) -> None:
     group, factor = call["reduce_scatter_group"], call["gradient_divide_factor"]
     users_hook = call["all_reduce_hook"]
     if users_hook is not None and call["all_reduce_group"] is None:
@@ -78,8 +74,10 @@ def _redirect(call: dict[str, Any], reduce: Callable[..., None]) -> None:
     # the stream that allocated it.
     stream = call["reduce_scatter_stream"]
     call.update(all_reduce_group=None, all_reduce_stream=stream, force_sum_reduction_for_comms=True)
+    on_cpu = call["device"].type == "cpu"
+    vars(reduce_scatter)["allocate"] = allocate if on_cpu else call["reduce_scatter_comm"].allocate
+    call.update(reduce_scatter_comm=reduce_scatter)
     if group is not None and group.size() > 1:
-        vars(reduce_scatter)["allocate"] = call["reduce_scatter_comm"].allocate
-        call.update(reduce_scatter_comm=reduce_scatter, gradient_divide_factor=1.0)
+        call.update(gradient_divide_factor=1.0)
     else:
         call.update(all_reduce_hook=all_reduce, gradient_divide_factor=None)

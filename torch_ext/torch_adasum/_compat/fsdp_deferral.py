@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
-from torch_adasum._compat import fsdp
+from torch_adasum._compat import fsdp, patches
 
 
 def defer_reductions(group: Any, modules: list[Any]) -> None:
     """`modules` are the parameter group's own and the root, one of which ends a backward pass."""
+    patches.check("fsdp_deferral")
     deferral = _Deferral(group)
     vars(group).update(
         post_backward=deferral.post_backward, _record_post_forward=deferral.post_forward

@@ -1,7 +1,5 @@
 """What torch's wrappers have made of a model and its parameters."""
 
-import gc
-import sys
 from typing import Any
 
 import torch
@@ -34,23 +32,3 @@ def ranks_holding(parameter: torch.Tensor) -> list[int]:
     """Empty for a plain tensor."""
     sharding = _sharding_of(parameter)
     return sharding.mesh.mesh.flatten().tolist() if sharding else []
-
-
-def _instances_of(base: type) -> list[Any]:
-    kinds = [base]
-    for kind in kinds:
-        kinds.extend(type.__subclasses__(kind))
-    return [each for each in gc.get_referrers(*kinds) if type(each) in kinds]
-
-
-def live_ddps() -> list[Any]:
-    """Also those inside `replicate`. A parameter has no link to its DDP."""
-    found = _instances_of(torch.nn.parallel.DistributedDataParallel)
-    return [each for each in found if hasattr(each, "_module_parameters")]
-
-
-def pipelined_modules() -> list[torch.nn.Module]:
-    """Those of all live pipeline stages, since a module has no link to its stage."""
-    stages = sys.modules.get("torch.distributed.pipelining.stage")
-    found = _instances_of(stages._PipelineStageBase) if stages else []
-    return [each.submod for each in found if hasattr(each, "submod")]

@@ -3,8 +3,9 @@
 import sys
 from typing import Any
 
-import torch
 from torch.optim import Optimizer
+
+from torch_adasum._compat import patches
 
 # An optimizer with this attribute takes over unscaling and skipping from a GradScaler.
 HANDLES_LOSS_SCALE = "_step_supports_amp_scaling"
@@ -27,12 +28,6 @@ class TrueExceptToLightning:
         return sys._getframe(1).f_code.co_name != "_optimizer_handles_unscaling"
 
 
-def restart_scaler(scaler: torch.amp.GradScaler) -> None:
-    """Forgets a step that did not get as far as update()."""
-    if scaler.is_enabled():
-        scaler._per_optimizer_states.clear()
-
-
 def runs_step_hooks(optimizer: Optimizer) -> bool:
     """Optimizer.__init__ sees to that."""
     return hasattr(optimizer, "_optimizer_step_pre_hooks") and hasattr(
@@ -41,6 +36,7 @@ def runs_step_hooks(optimizer: Optimizer) -> bool:
 
 
 def make_step_hooks_innermost(optimizer: Any, pre: Any, post: Any) -> None:
+    patches.check("optimizer_step")
     optimizer._optimizer_step_pre_hooks.move_to_end(pre.id)
     optimizer._optimizer_step_post_hooks.move_to_end(post.id, last=False)
 

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-import torch
-
 from torch_adasum import _compat
+from torch_adasum._compat import ddps
 from torch_adasum._hook import HookState
 
 
@@ -16,7 +15,7 @@ class Ddp:
                 "no rank could join later. Leave it off."
             )
         self._ddp = ddp
-        self._in_buckets = _find_bucketed(ddp)
+        self._in_buckets = {*_compat.ddp.parameters(ddp)} - {*ddps.left_out(ddp)}
         self.reduced = self._in_buckets | {*_compat.ddp.delayed_parameters(ddp)}
 
     def settings(self) -> object:
@@ -46,15 +45,3 @@ class Ddp:
         _compat.ddp.replace_reducer(self._ddp)
         for each in changed:
             each.requires_grad = not each.requires_grad
-
-
-def _find_bucketed(ddp: Any) -> set[torch.Tensor]:
-    """Those that were not frozen when it was made, of which it tells only the number."""
-    everything = _compat.ddp.parameters(ddp)
-    for candidates in everything, [each for each in everything if each.requires_grad]:
-        if len(candidates) == _compat.ddp.count_reduced(ddp):
-            return set(candidates)
-    raise ValueError(
-        "adasum: parameters were frozen or thawed between making DDP and making Elastic, so it "
-        "cannot tell which are reduced. Set requires_grad before the first, or after the second."
-    )

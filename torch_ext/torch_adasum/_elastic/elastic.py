@@ -49,6 +49,18 @@ class Elastic:
         JobFinished: here or from a block, if the job has finished without this process.
         ConnectionError: if the lighthouse is gone, or all members are and there is no checkpoint.
         ValueError: if this process differs from the job's.
+
+    Example:
+        >>> dist.init_process_group("adasum", enable_reconfigure=True, store=dist.HashStore(),
+        ...                         rank=0, world_size=1)
+        >>> model = DistributedDataParallel(model)
+        >>> elastic = adasum.Elastic(model, optimizer)
+        >>> while elastic.step < STEPS:
+        ...     with elastic:
+        ...         optimizer.zero_grad()
+        ...         batch = batch_for(elastic.step, dist.get_rank(), dist.get_world_size())
+        ...         model(batch).backward()
+        ...         optimizer.step()
     """
 
     def __init__(

@@ -17,11 +17,10 @@ import os
 import re
 import secrets
 import socket
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -107,18 +106,8 @@ class Lighthouse:
                 data={"report": text, "signature": self._sign(self.process, self.address, text)},
             )
 
-        answer: Future[Any] = Future()
-
-        def run() -> None:
-            try:
-                answer.set_result(self._insist(call, retries=not report.votes))
-            except BaseException as error:
-                answer.set_exception(error)
-
-        threading.Thread(target=run, daemon=True).start()  # torchft hears no Ctrl-C
-        while not wait([answer], 1).done:
-            each_second()
-        quorum = answer.result()
+        insist = partial(self._insist, call, retries=not report.votes)
+        quorum = on_helper(insist, timedelta(seconds=1), each_second)  # torchft hears no Ctrl-C
         everyone = sorted(quorum.participants, key=lambda each: each.replica_id)
         ours = [each for each in everyone if self._is_ours(each)]
         reports = {each.replica_id: Report(**json.loads(each.data["report"])) for each in ours}

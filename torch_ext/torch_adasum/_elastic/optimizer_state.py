@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from torch_adasum._optimizer import DistributedOptimizer, outer
+from torch_adasum._any_optimizer import parameters_of
+from torch_adasum._optimizer import DistributedOptimizer
 from torch_adasum._optimizer.stored_fields import KEY
 
 
 def _plain_ones(optimizer: Optimizer) -> list[Optimizer]:
     if isinstance(optimizer, DistributedOptimizer):
-        return [each for each in (optimizer._optimizer, optimizer._outer) if each is not None]
+        return [*filter(None, (optimizer._replicas.optimizer, optimizer._replicas.outer))]
     return [optimizer]
 
 
@@ -51,7 +52,7 @@ class WholeState:
         states = [whole, whole.get(KEY, {}).get("outer")]
         for plain, state in zip(_plain_ones(self.optimizer), states, strict=False):
             numbers = [number for group in state["param_groups"] for number in group["params"]]
-            for number, parameter in zip(numbers, outer.parameters_of(plain), strict=True):
+            for number, parameter in zip(numbers, parameters_of(plain), strict=True):
                 for name, sent in state["state"].get(number, {}).items():
                     loaded = plain.state[parameter].get(name)
                     if isinstance(loaded, torch.Tensor) and isinstance(sent, torch.Tensor):

@@ -18,7 +18,16 @@ _NEW_JOB = (
 
 
 class JobFinished(RuntimeError):
-    """The job has finished without this process, whose weights must not be saved as the job's."""
+    """The job has finished without this process, whose weights must not be saved as the job's.
+
+    `Elastic` raises it, from its constructor or from a block.
+
+    Example:
+        >>> try:
+        ...     train()
+        ... except adasum.JobFinished:
+        ...     raise SystemExit(0)  # so that a supervisor does not start it again
+    """
 
     __module__ = "torch_adasum"
 

@@ -1,5 +1,6 @@
 """This process's copy of the model and its optimizers, as Elastic sees it."""
 
+import contextlib
 import hashlib
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -10,15 +11,16 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from torch_adasum import _attach, _compat
-from torch_adasum._attach.checks import check_model, check_parts_can_change
-from torch_adasum._attach.model import find_parts
-from torch_adasum._closures import Arguments, Closure, wrap_closure
+from torch_adasum import _compat
+from torch_adasum._any_optimizer import Arguments, after_gradients, parameters_of
+from torch_adasum._attach import binding
+from torch_adasum._attach.checks import check_members_can_change, check_model
+from torch_adasum._attach.wrappers.find import find_wrappers
 from torch_adasum._elastic import transfer
 from torch_adasum._elastic.ddp import Ddp
 from torch_adasum._elastic.optimizer_state import GroupSettings, WholeState
 from torch_adasum._elastic.snapshot import Snapshot
-from torch_adasum._optimizer import DistributedOptimizer, loss_scale, outer
+from torch_adasum._optimizer import DistributedOptimizer, loss_scale
 
 
 class Replica:
@@ -41,14 +43,14 @@ class Replica:
         self._ours = [each for each in self._optimizers if isinstance(each, DistributedOptimizer)]
         modules = [each for each in self._state.values() if isinstance(each, nn.Module)]
         self._modules = nn.ModuleList([model, *modules])
-        parts = find_parts(self._modules)
-        if not parts and len(self._ours) < len(self._optimizers):
+        wrappers = find_wrappers(self._modules)
+        if not wrappers and len(self._ours) < len(self._optimizers):
             raise ValueError(
                 "adasum: this model is not data-parallel, so the ranks would train apart. Give "
                 "Elastic a model in DistributedDataParallel, or a DistributedOptimizer."
             )
-        check_parts_can_change(parts)
-        self._ddps = [Ddp(part.owner) for part in parts]
+        check_members_can_change(wrappers)
+        self._ddps = [Ddp(wrapper.owner) for wrapper in wrappers]
         if any(each.join_process_group is not dist.group.WORLD for each in self._ours):
             raise ValueError("adasum: a group whose members can change has no subgroups")
         self._reduced = {each for ddp in self._ddps for each in ddp.reduced}
@@ -57,7 +59,7 @@ class Replica:
                 self._check_is_reduced(plain)
         tensors = [*self._modules.parameters(), *self._modules.buffers(), *self._others().buffers()]
         self.gpus = {each.device for each in tensors if each.is_cuda}
-        self.syncs_rarely = any(each._sync_every > 1 for each in self._ours)
+        self.syncs_rarely = any(each._replicas.sync_every > 1 for each in self._ours)
         self.optimizer_count = len(self._optimizers)
         self.check_can_be_sent()
 
@@ -70,7 +72,7 @@ class Replica:
 
     def _check_is_reduced(self, optimizer: Optimizer) -> None:
         """A DDP that we do not know of would have other buckets on a newcomer."""
-        trained = (each for each in outer.parameters_of(optimizer) if each.requires_grad)
+        trained = (each for each in parameters_of(optimizer) if each.requires_grad)
         if strays := sum(each not in self._reduced for each in trained):
             raise ValueError(
                 f"adasum: {strays} of this {type(optimizer).__name__}'s parameters are not reduced "
@@ -82,7 +84,7 @@ class Replica:
     def _others(self) -> nn.Module:
         """The tensors that an optimizer trains outside the model."""
         known = set(self._model.parameters())
-        trained = [each for o in self._optimizers for each in outer.parameters_of(o)]
+        trained = [each for o in self._optimizers for each in parameters_of(o)]
         others = nn.Module()
         for index, each in enumerate(each for each in trained if each not in known):
             others.register_buffer(str(index), each)  # which need not be a Parameter
@@ -102,9 +104,12 @@ class Replica:
                 each.settings() for each in self._ddps
             ],
             "the optimizers or their arguments": [
-                [(type(each).__name__, _attach.settings_of(each)) for each in self._optimizers],
+                [(type(each).__name__, binding.settings_of(each)) for each in self._optimizers],
                 [[len(group["params"]) for group in o.param_groups] for o in self._optimizers],
-                [(type(o._optimizer).__name__, o._settings(o._parameters())) for o in self._ours],
+                [
+                    (type(o._replicas.optimizer).__name__, o._replicas.settings())
+                    for o in self._ours
+                ],
             ],
             "the names in state": [*map(str, self._state)],
         }
@@ -117,17 +122,22 @@ class Replica:
         """When the reduction is over, and the weights can still go back."""
         for each in self._optimizers:
             if isinstance(each, DistributedOptimizer):
-                each._vote_hooks.append(partial(vote, each))
+                each._replicas.votes.append(partial(vote, each))
             else:
-                hook = partial(_before_step, partial(self._check_and_vote, each, vote))
-                each.register_step_pre_hook(_compat.disable_compiler(hook))
+                each.register_step_pre_hook(partial(self._before_step, vote))
 
-    def _check_and_vote(self, optimizer: Optimizer, vote: Callable[[Optimizer], None]) -> None:
-        self._check_is_reduced(optimizer)  # something may have been thawed or added
-        vote(optimizer)
+    @_compat.disable_compiler
+    def _before_step(
+        self, vote: Callable[[Optimizer], None], optimizer: Optimizer, *call: Any
+    ) -> Arguments | None:
+        def check_and_vote() -> None:
+            self._check_is_reduced(optimizer)  # something may have been thawed or added
+            vote(optimizer)
+
+        return after_gradients(check_and_vote, *call)
 
     def has_local_steps(self) -> bool:
-        return any(each._steps.count for each in self._ours)
+        return any(each._strategy.pending.count for each in self._ours)
 
     def snapshot(self, with_weights: bool, on_host: bool) -> Snapshot:
         large, small = self._large_parts() if with_weights else [], self._small_parts()
@@ -137,7 +147,7 @@ class Replica:
         return [_ModelState(self._model), self._others(), *map(WholeState, self._optimizers)]
 
     def _small_parts(self) -> list[Any]:
-        clocks = _attach.clocks_of(self._optimizers)
+        clocks = binding.clocks_of(self._optimizers)
         return [*map(GroupSettings, self._optimizers), *self._state.values(), *clocks]
 
     def drop_step(self) -> None:
@@ -145,13 +155,15 @@ class Replica:
         for device in self.gpus:
             torch.cuda.synchronize(device)
         for ours in self._ours:
-            ours._steps.discard()
+            ours._strategy.pending.discard()
         self._clear_gradients()
         for each in self._optimizers:
             loss_scale.discard(each)
         for scaler in self._state.values():
             if isinstance(scaler, torch.amp.GradScaler):
-                _compat.optim.restart_scaler(scaler)
+                # It forgets a step that did not get that far. Before its first, it has none.
+                with contextlib.suppress(AssertionError):
+                    scaler.update(scaler.get_scale())
 
     def _clear_gradients(self) -> None:
         self._modules.zero_grad()
@@ -173,7 +185,7 @@ class Replica:
         for ddp in self._ddps:
             ddp.restart()
         for each in self._optimizers:
-            _attach.forget_reductions(each)
+            binding.forget_reductions(each)
         self._clear_gradients()  # an optimizer steps on a gradient of zero, and a newcomer has none
         for owner, state in loads:
             owner.load_state_dict(state)
@@ -189,18 +201,3 @@ class _ModelState:
             if name in state and transfer.is_dense(buffer) and 0 in buffer.stride():
                 buffer.data = buffer.contiguous()
         self._model.load_state_dict(state)
-
-
-def _before_step(
-    vote: Callable[[], None], _: Optimizer, arguments: tuple[Any, ...], keywords: dict[str, Any]
-) -> Arguments | None:
-    """A closure holds the backward pass, so the vote follows that."""
-
-    def voting(closure: Closure, /, *given: Any, **named: Any) -> Any:
-        loss = closure(*given, **named)
-        vote()
-        return loss
-
-    if (wrapped := wrap_closure(arguments, keywords, voting)) is None:
-        vote()
-    return wrapped

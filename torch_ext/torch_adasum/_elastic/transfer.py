@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from torch_adasum._optimizer import plain_data
+from torch_adasum._reduction import plain_data
 
 
 def map_leaves(state: Any, function: Callable[[Any], Any]) -> Any:

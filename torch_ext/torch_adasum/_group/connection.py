@@ -8,14 +8,23 @@ from functools import partial
 
 import torch.distributed as dist
 
-from torch_adasum import _flight_recorder
-from torch_adasum._group import gloo, mpi, nccl, registry, rendezvous, step_guard, store_server
+from torch_adasum import _compat
+from torch_adasum._group import (
+    flight_recorder,
+    gloo,
+    mpi,
+    nccl,
+    registry,
+    rendezvous,
+    step_guard,
+    store_server,
+)
 from torch_adasum._group.registry import GroupSpec
 from torch_adasum._native import C, why_no_cuda
 from torch_adasum._options import Options
 
 # Goes up when the messages, the shared segment or the order of sums change.
-_PROTOCOL = 6
+_PROTOCOL = 7
 
 
 def build(store: dist.Store, spec: GroupSpec) -> C.Backend:
@@ -41,6 +50,8 @@ def connect(
     store: dist.Store, spec: GroupSpec, timeout: timedelta
 ) -> tuple[C.Membership, GroupSpec]:
     options, size = spec.options, len(spec.global_ranks)
+    flight_recorder.install()
+    _compat.coalescing.keep_each_calls_op(registry.is_adasum)
     if options.transport == "nccl" and not nccl.is_usable():
         raise ValueError(
             "adasum: transport is 'nccl', but this process has no GPU or its torch has no NCCL"
@@ -58,18 +69,17 @@ def connect(
 
     if options.transport == "mpi":
         mpi_ranks = [each["mpi_rank"] for each in settings]
-        library, transport = mpi.connect(mpi_ranks, spec.name)
+        sockets, transport = None, mpi.connect(mpi_ranks, spec.name)
     else:
-        library, transport, why_not = gloo.connect(
+        sockets, transport, why_not = gloo.connect(
             store, spec.rank, hosts, timeout, bool(options.shared_memory)
         )
         spec = dataclasses.replace(spec, why_no_shared_memory=why_not)
-    _flight_recorder.install()
     membership = C.Membership(
         name=spec.name,
         global_ranks=spec.global_ranks,
         store=store,
-        library=library,
+        gloo=sockets,
         transport=transport,
         make_nccl=make_nccl,
         split=partial(_split, spec),

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from torch_adasum._compat.gloo import options
+from torch_adasum import _compat
 from torch_adasum._group import shared_memory, sockets
 from torch_adasum._group.helper_thread import starting
 from torch_adasum._native import C
@@ -22,7 +22,7 @@ def connect(
     """Also returns why this host's ranks cannot share memory, if they tried in vain."""
     before = set(os.listdir(_THREADS))
     with starting("Gloo's threads"), sockets.keep_new_connections():
-        settings = options(_devices(), timeout)
+        settings = _compat.c10d.gloo_options(_devices(), timeout)
         own = dist.PrefixStore("gloo", store)
         gloo: Any = dist.ProcessGroupGloo(own, rank, len(hosts), settings)
     gloo.barrier().wait()  # or a rank that closes at once would fail a peer that still connects

@@ -26,8 +26,15 @@ def starting(threads: str) -> Iterator[None]:
         ) from error
 
 
-def on_helper(call: Callable[[], T], timeout: timedelta | None = None) -> T:
-    """On Ctrl-C or a TimeoutError, `call` is left behind. An executor would join it at exit."""
+def on_helper(
+    call: Callable[[], T],
+    timeout: timedelta | None = None,
+    on_timeout: Callable[[], object] | None = None,
+) -> T:
+    """Raises TimeoutError, or runs `on_timeout` and waits again.
+
+    After an error or Ctrl-C, `call` is left behind. An executor would join it at exit.
+    """
     future: Future[T] = Future()
 
     def run() -> None:
@@ -38,6 +45,8 @@ def on_helper(call: Callable[[], T], timeout: timedelta | None = None) -> T:
 
     with starting("a helper thread"):
         threading.Thread(target=run, daemon=True).start()
-    if not wait([future], timeout.total_seconds() if timeout else None).done:
-        raise TimeoutError
+    while not wait([future], timeout.total_seconds() if timeout else None).done:
+        if on_timeout is None:
+            raise TimeoutError
+        on_timeout()
     return future.result()

@@ -65,15 +65,15 @@ def gather_hosts() -> list[str]:
     return list(_module().all_gather(socket.gethostname()))
 
 
-def connect(ranks: list[int], name: str) -> tuple[Any, C.Transport]:
+def connect(ranks: list[int], name: str) -> C.Transport:
     if len(set(ranks)) < len(ranks):
         raise RuntimeError(
             f"adasum: the group's members have the MPI ranks {ranks}; one mpirun must start each "
             "of them directly"
         )
     # Every MPI allows tags up to 32767.
-    library, transport = _module().connect(ranks, zlib.crc32(name.encode()) % 32768)
-    return library, transport
+    transport: C.Transport = _module().connect(ranks, zlib.crc32(name.encode()) % 32768)
+    return transport
 
 
 def rendezvous(

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+import _torch_adasum_plugin
 from torch_adasum import _compat
 from torch_adasum._native import C
 from torch_adasum._options import Options
@@ -109,3 +110,4 @@ def _disown_all() -> None:
 
 
 os.register_at_fork(after_in_child=_disown_all)
+_torch_adasum_plugin.register()  # for a torch whose autoloading of plugins is turned off

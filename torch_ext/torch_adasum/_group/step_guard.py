@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from torch_adasum import _compat
-from torch_adasum._closures import Arguments, Closure, wrap_closure
+from torch_adasum._any_optimizer import Arguments, after_gradients
 from torch_adasum._native import C
 
 # Optimizers whose step calls confirm_calls() later, where it waits for the GPU anyway.
@@ -82,11 +82,7 @@ def _before_step(
 ) -> Arguments | None:
     if not _watched or optimizer in self_confirming:
         return None
-    confirm_calls(optimizer)
-    return wrap_closure(arguments, keywords, functools.partial(_run_and_confirm, optimizer))
-
-
-def _run_and_confirm(optimizer: Optimizer, closure: Closure, /, *given: Any, **named: Any) -> Any:
-    loss = closure(*given, **named)
-    confirm_calls(optimizer)
-    return loss
+    confirm = functools.partial(confirm_calls, optimizer)
+    if (wrapped := after_gradients(confirm, arguments, keywords)) is not None:
+        confirm()  # the optimizer may not call its closure
+    return wrapped

@@ -1,17 +1,18 @@
 """Keeps a model's buffers equal across ranks, as DDP does: by copying one rank's."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from torch_adasum._collectives import reduce_now
-from torch_adasum._optimizer.checksum import as_bytes
-from torch_adasum._reduction.channel import Channel, Tensors
+from torch_adasum._reduction.checksum import as_bytes
+from torch_adasum._reduction.reducer import Reducer, Tensors
 
 # A module is asked anew each time, since `to()` and assignments replace its buffers.
 Buffers = nn.Module | Tensors
+Received = list[tuple[torch.Tensor, torch.Tensor]]  # each buffer, and the source's bytes
 
 
 def checked(buffers: nn.Module | Iterable[torch.Tensor] | None) -> Buffers:
@@ -33,15 +34,13 @@ def tensors_of(buffers: Buffers) -> Tensors:
     return list(buffers.buffers()) if isinstance(buffers, nn.Module) else buffers
 
 
-def copy_from(
-    source: int, buffers: Buffers, channel: Channel, confirm: Callable[[], None] = lambda: None
-) -> None:
-    """If `confirm` raises, nothing has changed. On a GPU only that can tell of a failure."""
-    received: list[tuple[torch.Tensor, torch.Tensor]] = []
+def receive(source: int, buffers: Buffers, reducer: Reducer) -> Received:
+    """Changes nothing yet, since on a GPU a failure shows only later."""
+    received: Received = []
     by_device: dict[torch.device, Tensors] = {}
     for each in tensors_of(buffers):
         by_device.setdefault(each.device, []).append(each)
-    is_source = dist.get_rank(channel.group) == source
+    is_source = dist.get_rank(reducer.group) == source
     for tensors in by_device.values():
         # The widest first, so that each starts at a multiple of its element's size.
         tensors.sort(key=lambda each: -each.element_size())
@@ -51,16 +50,15 @@ def copy_from(
         else:
             flat = tensors[0].new_zeros(sum(sizes), dtype=torch.uint8)
         # Unlike a broadcast, this raises if a buffer has grown on some ranks only.
-        reduce_now(channel.backend, flat, dist.ReduceOp.MAX)
-        received += zip(tensors, flat.split(sizes), strict=True)
-    confirm()
-    for each, piece in received:
-        if not is_source and each.numel():
-            _overwrite(each, piece.view(each.dtype).view(each.shape))
+        reduce_now(reducer.backend, flat, dist.ReduceOp.MAX)
+        received += [] if is_source else zip(tensors, flat.split(sizes), strict=True)
+    return received
 
 
 @torch.inference_mode()  # evaluation may have replaced a buffer with one that only this can write
-def _overwrite(buffer: torch.Tensor, value: torch.Tensor) -> None:
-    # copy_() refuses an expanded tensor, such as the position numbers of many transformers.
-    once = tuple(slice(1 if stride == 0 else None) for stride in buffer.stride())
-    buffer[once].copy_(value[once])
+def overwrite(received: Received) -> None:
+    for buffer, data in received:
+        if buffer.numel():
+            # copy_() refuses an expanded tensor, such as the position numbers of a transformer.
+            once = tuple(slice(1 if stride == 0 else None) for stride in buffer.stride())
+            buffer[once].copy_(data.view(buffer.dtype).view(buffer.shape)[once])

@@ -2,28 +2,27 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
+from torch_adasum._any_optimizer import parameters_of
 from torch_adasum._optimizer import moments
-from torch_adasum._optimizer.local_steps import LocalSteps
-from torch_adasum._optimizer.outer import load_outer, parameters_of
+from torch_adasum._optimizer.outer import load_outer
 from torch_adasum._optimizer.stored_fields import FROM_ANY_RANK, KEY, VERSION, Stored, fitted
+from torch_adasum._optimizer.strategy import Strategy
 from torch_adasum._stored import check_version
 
 _ADDED_IN_VERSION_2: Stored = {"per_rank": True, "stateless": [], "outer": None}
 
 
-@dataclass(frozen=True)
 class Checkpoint:
-    optimizer: Optimizer
-    outer: Optimizer | None
-    steps: LocalSteps
-    takes_local_steps: bool
-    name_of: Callable[[torch.Tensor], str] | None = None
+    def __init__(self, strategy: Strategy) -> None:
+        self.optimizer, self.outer = strategy.replicas.optimizer, strategy.replicas.outer
+        self.steps, self.steps_alone = strategy.pending, strategy.steps_alone
+        self.name_of: Callable[[torch.Tensor], str] | None = None
+        self._reducer = strategy.replicas.reducer
 
     def save(self) -> Stored:
         agreed = self.steps.agreed
@@ -41,7 +40,7 @@ class Checkpoint:
     def description(self) -> Stored:
         state, parameters = self.optimizer.state, parameters_of(self.optimizer)
         fields = {
-            "per_rank": self.takes_local_steps,
+            "per_rank": self.steps_alone,
             "stateless": [index for index, each in enumerate(parameters) if not state.get(each)],
             "outer": None if self.outer is None else self.outer.state_dict(),
         }
@@ -65,8 +64,8 @@ class Checkpoint:
             if self.outer is not None:
                 load_outer(self.outer, stored["outer"])
             if stored["version"] == 1:
-                is_suspect = self.takes_local_steps and FROM_ANY_RANK in stored
-                moments.mend_if_mixed(self.optimizer, is_suspect)
+                is_suspect = self.steps_alone and FROM_ANY_RANK in stored
+                moments.repair_if_mixed(self.optimizer, is_suspect)
         except BaseException:
             for restore in undo:
                 restore()
@@ -115,7 +114,7 @@ class Checkpoint:
             parameter.copy_(stored["local"][index])
         self.steps.count = stored["local_steps"]
         self.steps.stepped = bool(stored["local_steps"] and stored["agreed"])
-        self.steps.watch_for_edits()
+        self.steps.watch_for_edits(self._reducer)
 
 
 def snapshot(optimizer: Optimizer) -> Callable[[], None]:

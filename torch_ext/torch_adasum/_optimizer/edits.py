@@ -2,8 +2,8 @@
 
 import torch
 
-from torch_adasum._optimizer.checksum import checksums_in_place
-from torch_adasum._reduction.channel import Tensors
+from torch_adasum._reduction.checksum import checksums_in_place
+from torch_adasum._reduction.reducer import Tensors
 
 
 class Edits:

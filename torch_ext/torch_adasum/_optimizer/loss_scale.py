@@ -13,7 +13,7 @@ import torch
 from torch.optim import Optimizer
 
 from torch_adasum import _compat
-from torch_adasum._reduction.channel import Tensors
+from torch_adasum._reduction.reducer import Tensors
 
 ATTRIBUTES = ("grad_scale", "found_inf")
 

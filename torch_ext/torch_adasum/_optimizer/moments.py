@@ -1,4 +1,4 @@
-"""Mends an optimizer's state whose tensors come from different ranks.
+"""Repairs an optimizer's state whose tensors come from different ranks.
 
 A distributed checkpoint of format 1 took each tensor from any rank. One rank's first moment over
 another's second can give a huge step. Saved by name, such a state has no mark that would tell it
@@ -18,7 +18,7 @@ _FIRST_MOMENTS = ("exp_avg", "grad_avg")
 _ROUNDING = 1.1
 
 
-def mend_if_mixed(optimizer: optim.Optimizer, is_suspect: bool) -> None:
+def repair_if_mixed(optimizer: optim.Optimizer, is_suspect: bool) -> None:
     """`is_suspect` if it is known to come from such a checkpoint, of ranks that stepped alone."""
     states = [
         (optimizer.state[each], group)

@@ -6,14 +6,9 @@ from typing import Any
 import torch
 from torch.optim import LBFGS, Optimizer, SparseAdam
 
-from torch_adasum._reduction.channel import Tensors
+from torch_adasum._any_optimizer import parameters_of
 
 _just_loaded: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-
-
-def parameters_of(optimizer: Optimizer) -> Tensors:
-    groups = optimizer.param_groups
-    return list(dict.fromkeys(each for group in groups for each in group["params"]))
 
 
 def check(outer: Optimizer, inner: Optimizer) -> None:

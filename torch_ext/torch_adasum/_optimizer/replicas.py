@@ -1,105 +1,136 @@
-"""Checks that the ranks hold the same model, and copies one rank's values to the others."""
+"""The ranks' copies of the parameters, and what every strategy does to keep them equal."""
 
-import gc
-from itertools import pairwise
+import contextlib
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.optim import Optimizer
 
-from torch_adasum import _compat
-from torch_adasum._compat import ddps
-from torch_adasum._group.rendezvous import Settings, check_shared
-from torch_adasum._optimizer import plain_data
-from torch_adasum._optimizer.grouping import Grouping
-from torch_adasum._reduction.channel import Tensors
+from torch_adasum._any_optimizer import parameters_of
+from torch_adasum._optimizer import buffers as buffer_copies
+from torch_adasum._optimizer import checks
+from torch_adasum._reduction import agreement, insight, plain_data
+from torch_adasum._reduction.grouping import Grouping
+from torch_adasum._reduction.reducer import Reducer, Tensors
+
+GROUPS_IN_FLIGHT = 2
 
 
-def check_parameters(parameters: Tensors) -> None:
-    for index, each in enumerate(parameters):
-        is_subclass = type(each).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-        if is_subclass or each.layout != torch.strided:
-            raise TypeError(
-                f"adasum: parameter {index} is a {type(each).__name__} with layout {each.layout}, "
-                "but DistributedOptimizer needs a whole, dense copy of each on every rank"
-            )
-    devices = {each.device for each in parameters}
-    others = [device for device in devices if device.type != "cpu"]
-    if len(others) > 1 or any(device.type != "cuda" for device in others):
-        raise ValueError(
-            f"adasum: the parameters are on {' and '.join(sorted(map(str, devices)))}, but a rank "
-            "can reduce only on the CPU and on one GPU"
-        )
-    for device in devices:
-        _check_disjoint(parameters, device)
+@dataclass
+class Replicas:
+    optimizer: Optimizer
+    outer: Optimizer | None
+    reducer: Reducer
+    grouping: Grouping
+    buffers: buffer_copies.Buffers
+    sync_every: int
+    latest: insight.Latest | None
+    votes: list[Callable[[], None]] = field(default_factory=list)  # Elastic's, which may raise
+    layer_of: dict[torch.Tensor, int] = field(default_factory=dict)  # once the ranks share them
 
+    def parameters(self) -> Tensors:
+        return parameters_of(self.optimizer)
 
-def _check_disjoint(parameters: Tensors, device: torch.device) -> None:
-    # One's result would be taken for the other's own change. Strided views may interleave and
-    # not overlap, so only their first byte is certain.
-    spans = sorted(
-        (each.data_ptr(), each.nbytes if each.is_contiguous() else 1, index)
-        for index, each in enumerate(parameters)
-        if each.device == device and each.numel()
-    )
-    for (start, length, first), (next_start, _, second) in pairwise(spans):
-        if next_start < start + length:
-            raise ValueError(
-                f"adasum: parameters {first} and {second} share memory; to tie weights, use one "
-                "Parameter in both places"
-            )
+    def settings(self) -> dict[str, Any]:
+        """All that the ranks must have alike."""
+        parameters = self.parameters()
+        settings = {
+            "op": str(self.reducer.op),
+            "compression": str(self.reducer.compression),
+            "sync_every": self.sync_every,
+            "insight": self.latest is not None,
+            "normalize": self.reducer.mesh is not None,
+            "outer_optimizer": type(self.outer).__name__ if self.outer else None,
+            "number of groups": self.grouping.count,
+            **checks.describe(parameters, "parameter"),
+            **checks.describe(buffer_copies.tensors_of(self.buffers), "buffer"),
+        }
+        for index, each in enumerate(parameters):
+            settings[f"place in groups for parameter {index}"] = self.grouping.list_of.get(each)
+        return settings
 
+    def share_new_parameters(self) -> Tensors:
+        """Returns all parameters. Some may have been added through the wrapped optimizer."""
+        parameters = self.parameters()
+        # Each time, since a trainer wraps the model after the optimizer is made.
+        checks.check_not_under_ddp(parameters, self.reducer.group)
+        if new := [each for each in parameters if each not in self.layer_of]:
+            checks.check_parameters(parameters)
+            agreement.check_settings(self.settings(), self.reducer.group)
+            self.broadcast_parameters(new, 0)
+            self.number(parameters)
+        return parameters
 
-def check_not_under_ddp(parameters: Tensors, group: dist.ProcessGroup | None) -> None:
-    if _shares_ranks_with_ddp(parameters, group):
-        gc.collect()  # the DDP may be garbage
-        if _shares_ranks_with_ddp(parameters, group):
-            raise ValueError(
-                "adasum: these parameters are also in DistributedDataParallel, which gives all "
-                "ranks the same gradient, so DistributedOptimizer would only take its mean. Use "
-                "torch_adasum.attach(model, optimizer) with the plain optimizer, or "
-                "attach(trainer), or else train without DDP."
-            )
+    def number(self, parameters: Tensors) -> None:
+        self.layer_of = {each: layer for layer, each in enumerate(parameters)}
+        if self.latest is not None:
+            self.reducer.record = partial(insight.record, self.latest, parameters)
 
+    def broadcast_parameters(self, parameters: Tensors, source: int) -> None:
+        """Raises if it fails, on a GPU too, and then leaves no parameter with undefined values."""
+        for piece in Grouping().split(parameters):
+            # Memory formats may differ between ranks.
+            values = [each.detach().clone(memory_format=torch.contiguous_format) for each in piece]
+            for value in values:
+                dist.broadcast(value, group=self.reducer.group, group_src=source)
+            if values[0].is_cuda:
+                dist.barrier(self.reducer.group)  # a stream runs on after a failure
+            for parameter, value in zip(piece, values, strict=True):
+                parameter.detach().copy_(value)
 
-def _shares_ranks_with_ddp(parameters: Tensors, group: dist.ProcessGroup | None) -> bool:
-    """DDP inside each node, with this optimizer across them, shares only this rank."""
-    ranks_of, group = _compat.c10d.ranks_of, group or _compat.c10d.default_group()
-    return any(
-        len({*ranks_of(group)} & {*ranks_of(ddp.process_group)}) > 1
-        for ddp in ddps.holding(parameters)
-    )
+    def broadcast_state(self, optimizer: Optimizer, source: int) -> None:
+        is_source = dist.get_rank(self.reducer.group) == source
+        own = optimizer.state_dict() if is_source else None
+        state = plain_data.broadcast(own, source, self.reducer.group)
+        if not is_source:
+            optimizer.load_state_dict(state)
 
+    def reducer_for(self, contributors: int) -> Reducer:
+        """Its AVG is a mean over the ranks that have something to contribute."""
+        size = dist.get_world_size(self.reducer.group)
+        if contributors == size or self.reducer.op != dist.ReduceOp.AVG:
+            return self.reducer
+        return replace(self.reducer, scale=lambda: size / contributors)
 
-def describe(tensors: Tensors, kind: str) -> Settings:
-    settings: Settings = {f"number of {kind}s": len(tensors)}
-    for index, each in enumerate(tensors):
-        settings[f"shape of {kind} {index}"] = str(list(each.shape))
-        settings[f"dtype of {kind} {index}"] = str(each.dtype)
-        settings[f"device type of {kind} {index}"] = each.device.type
-    return settings
+    def reduce(
+        self,
+        parameters: Tensors,
+        contributors: int,
+        tensors_of: Callable[[Tensors], Tensors],
+        on_result: Callable[[Tensors, Tensors], None] = lambda group, tensors: None,
+    ) -> None:
+        """Reduces each group of parameters' tensors while the next group's are being prepared."""
+        reducer = self.reducer_for(contributors)
+        in_flight: deque[tuple[Tensors, Tensors, dist.Work]] = deque()
 
+        def finish_oldest() -> None:
+            in_flight[0][2].wait()
+            on_result(*in_flight.popleft()[:2])
 
-def check_ranks_agree(own: Settings, group: dist.ProcessGroup | None) -> None:
-    by_rank = plain_data.all_gather(own, group)
-    check_shared(by_rank, list(by_rank[0]))
+        try:
+            for group in self.grouping.split(parameters):
+                tensors, layers = tensors_of(group), [self.layer_of[each] for each in group]
+                in_flight.append((group, tensors, reducer.start(layers, tensors)))
+                if len(in_flight) == GROUPS_IN_FLIGHT:
+                    finish_oldest()
+            while in_flight:
+                finish_oldest()
+        finally:
+            # After a failure, the backend must be done with the tensors before they are used again.
+            for *_, work in in_flight:
+                with contextlib.suppress(dist.DistBackendError):
+                    work.wait()
 
-
-def broadcast_parameters(parameters: Tensors, source: int, group: dist.ProcessGroup | None) -> None:
-    """Raises if it fails, on a GPU too, and then leaves no parameter with undefined values."""
-    for piece in Grouping(None, []).split(parameters):
-        # Memory formats may differ between ranks.
-        values = [each.detach().clone(memory_format=torch.contiguous_format) for each in piece]
-        for value in values:
-            dist.broadcast(value, group=group, group_src=source)
-        if values[0].is_cuda:
-            dist.barrier(group)  # a stream runs on after a failure
-        for parameter, value in zip(piece, values, strict=True):
-            parameter.detach().copy_(value)
-
-
-def broadcast_state(optimizer: Optimizer, source: int, group: dist.ProcessGroup | None) -> None:
-    is_source = dist.get_rank(group) == source
-    state = plain_data.broadcast(optimizer.state_dict() if is_source else None, source, group)
-    if not is_source:
-        optimizer.load_state_dict(state)
+    def conclude(self, contributors: list[int]) -> None:
+        """Copies one rank's buffers. If the reduction has failed, it raises and changes none."""
+        received = buffer_copies.receive(min(contributors, default=0), self.buffers, self.reducer)
+        if any(each.is_cuda for each in self.layer_of):  # a stream runs on after a failure
+            self.reducer.backend.confirm_calls()
+        for vote in self.votes:
+            vote()
+        buffer_copies.overwrite(received)

@@ -1,1 +1,1 @@
-"""The way from layers to the backend, which the hook and the optimizer share."""
+"""The one path from gradients to the backend, for the hook, attach and DistributedOptimizer."""

@@ -1,37 +1,25 @@
 """Where each layer's latest result fell between the mean and the sum."""
 
-import math
-
 import torch
 
 from torch_adasum._group.registry import spec_of
 from torch_adasum._native import C
-from torch_adasum._stored import pickled_in
+from torch_adasum._reduction.reducer import Norms, Reducer, Tensors
+
+# For each parameter, the table of norms of its latest reduction, and its row in that.
+Latest = dict[torch.Tensor, tuple[torch.Tensor, int]]
 
 
-@pickled_in("torch_adasum._insight")
-class Insight:
-    """Keeps the squared norms that the backend reports, on their device, until they are read."""
-
-    def __init__(self) -> None:
-        self._latest: dict[torch.Tensor, tuple[torch.Tensor, int]] = {}
-
-    def record(self, parameters: list[torch.Tensor], norms: torch.Tensor) -> None:
-        self._latest.update((parameter, (norms, row)) for row, parameter in enumerate(parameters))
-
-    def read(self, backend: C.Backend, in_tree_order: bool) -> dict[torch.Tensor, float]:
-        spec = spec_of(backend)
-        by_node = spec.options.algorithm == "hierarchical" and not in_tree_order
-        inputs = len(set(spec.nodes) if by_node else spec.nodes)
-        tables = {norms: norms.tolist() for norms in {norms for norms, _ in self._latest.values()}}
-        return {
-            parameter: _position(inputs, *tables[norms][row][:2])
-            for parameter, (norms, row) in self._latest.items()
-        }
+def record(latest: Latest, parameters: Tensors, norms: Norms) -> None:
+    """`parameters` has one for each layer's number."""
+    latest.update((parameters[each], (norms.table, row)) for row, each in enumerate(norms.layers))
 
 
-def _position(inputs: int, of_inputs: float, of_result: float) -> float:
-    if inputs == 1 or of_inputs == 0:
-        return math.nan
-    # The ratio is 1 / inputs for the mean of equal vectors, and 1 for the sum of orthogonal ones.
-    return (inputs * of_result / of_inputs - 1) / (inputs - 1)
+def read(latest: Latest | None, reducer: Reducer) -> dict[torch.Tensor, float]:
+    if latest is None:
+        raise RuntimeError("adasum: insight() needs insight=True in the constructor")
+    spec = spec_of(reducer.backend)
+    by_node = spec.options.algorithm == "hierarchical" and reducer.mesh is None
+    inputs = len(set(spec.nodes) if by_node else spec.nodes)
+    tables = {table: table.tolist() for table in {table for table, _ in latest.values()}}
+    return {p: C.position(inputs, *tables[table][row][:2]) for p, (table, row) in latest.items()}

@@ -27,7 +27,7 @@ def thawed(parameter: torch.Tensor) -> Iterator[None]:
 
 def follow_thawing(ddp: Any, module: nn.Module) -> None:
     """`module` is DDP itself, or the one that `replicate` was applied to."""
-    if ddps.left_out(ddp) and ddp not in _followed and ddps.can_replace_reducer(ddp):
+    if ddps.left_out(ddp) and ddp not in _followed and _compat.ddp.can_replace_reducer(ddp):
         _followed.add(ddp)
         module.register_forward_pre_hook(_BeforeForward(ddp), prepend=True)
 

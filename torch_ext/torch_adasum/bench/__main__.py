@@ -9,7 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from torch_adasum import Options, _launch
+from torch_adasum import Options
+from torch_adasum._cli.launch import find_launch
 from torch_adasum._group import registry
 from torch_adasum._native import C
 from torch_adasum.bench import _adasum, _arguments, _case, _standard
@@ -86,7 +87,7 @@ def main() -> None:
         options = [Options(algorithm=a, transport=arguments.transport) for a in arguments.algorithm]
     except ValueError as error:
         sys.exit(str(error))
-    if (launch := _launch.find()) is None:
+    if (launch := find_launch()) is None:
         sys.exit("Start it with mpirun, or as: torchrun --nproc-per-node 2 -m torch_adasum.bench")
     launch.init_process_group("gloo")
     device = torch.device("cpu")

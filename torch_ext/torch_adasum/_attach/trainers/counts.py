@@ -8,8 +8,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from torch_adasum import _stored
-from torch_adasum._attach import schedule
 from torch_adasum._attach.binding import Binding
+from torch_adasum._attach.clock import schedule
 
 _VERSION = 1
 

@@ -14,9 +14,9 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
 
-from torch_adasum._attach import batches
 from torch_adasum._attach.binding import Binding
-from torch_adasum._attach.clock import Place
+from torch_adasum._attach.clock import batches
+from torch_adasum._attach.clock.clock import Place
 from torch_adasum._attach.trainers import counts
 from torch_adasum._attach.trainers.counts import Record
 

@@ -5,7 +5,6 @@ beside its result.
 """
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,12 +13,12 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from torch_adasum._any_optimizer import parameters_of
 from torch_adasum._compat.checkpoint import tree_map_only
-from torch_adasum._optimizer import plain_data
 from torch_adasum._optimizer.checkpoint import Checkpoint, snapshot
 from torch_adasum._optimizer.dcp.by_rank import unpacked
-from torch_adasum._optimizer.outer import parameters_of
 from torch_adasum._optimizer.stored_fields import Stored, key_beside, own_part, without_own
+from torch_adasum._reduction import plain_data
 
 # None for an optimizer that is not ours.
 Find = Callable[[Optimizer], Checkpoint | None]
@@ -48,7 +47,7 @@ def set_state(
 ) -> None:
     for each in _without_outer(find, optimizers):
         ours = find(each)
-        whole = unpacked(state, per_rank=ours is not None and ours.takes_local_steps)
+        whole = unpacked(state, per_rank=ours is not None and ours.steps_alone)
         if ours is None:
             plain(model, (each,), without_own(whole), info)
             continue
@@ -100,7 +99,8 @@ def _filled(state: Stored, names: list[set[str]], stateless: set[int]) -> Stored
 
 def _named(ours: Checkpoint, info: Any) -> Checkpoint:
     # A tied parameter has several names.
-    return dataclasses.replace(ours, name_of=lambda each: str(min(info.fqn_param_mapping[each])))
+    ours.name_of = lambda each: str(min(info.fqn_param_mapping[each]))
+    return ours
 
 
 def _on_cpu(tree: Any) -> Any:

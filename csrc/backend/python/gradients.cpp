@@ -1,0 +1,81 @@
+#include "backend/python/gradients.h"
+
+#include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/jit/python/pybind_utils.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <torch/csrc/distributed/c10d/comm.hpp>
+
+#include "backend/tensors/allocator.h"
+
+namespace adasum {
+namespace {
+
+Tensors gradientsIn(const c10d::GradBucket& bucket) {
+  const Tensors parameters = bucket.getParameters();
+  if (!parameters.at(0).is_complex() || bucket.getBuffer().is_complex()) {
+    return bucket.getGradients();
+  }
+  // DDP keeps them as pairs of reals, of which getGradients() would cover only the first half.
+  std::vector<int64_t> lengths(parameters.size());
+  std::ranges::transform(parameters, lengths.begin(), [](const auto& p) { return 2 * p.numel(); });
+  return bucket.getBuffer().split_with_sizes(lengths);
+}
+
+// DDP waits for the last bucket's future, which neither Ctrl-C can end nor blocking_wait make
+// block. On the CPU, a failure is left to the future.
+void waitAheadOfDdp(const WorkPtr& work) {
+  const OperationPtr operation = dynamic_cast<Work&>(*work).operation();
+  if (!operation->call().device.is_cpu()) {
+    work->wait();
+    return;
+  }
+  const auto wait = [operation] {
+    const InterruptibleScope scope;
+    withoutGil([&] { operation->blockThread(); });
+  };
+  // The rest of the backward pass may go on meanwhile. DDP queues its own wait after this one.
+  if (torch::autograd::get_current_node()) {
+    torch::autograd::Engine::get_default_engine().queue_callback(wait);
+  } else {
+    wait();
+  }
+}
+
+}  // namespace
+
+// It drops the GIL once. From Python, each of torch's ops and of the bucket's methods would.
+std::pair<WorkPtr, std::optional<at::Tensor>> reduceGradients(
+    Backend& backend, pybind11::handle gradients, const c10d::ReduceOp& op, double scale,
+    std::optional<at::ScalarType> compression, bool measures, std::shared_ptr<Mesh> mesh,
+    std::vector<int64_t> layers, bool awaited) {
+  GroupedOptions options{.op = op, .postscale = scale, .awaited = awaited};
+  const auto* bucket =
+      PyList_Check(gradients.ptr()) ? nullptr : gradients.cast<c10d::GradBucket*>();
+  Tensors tensors = bucket != nullptr ? Tensors() : gradients.cast<Tensors>();
+  c10::IValue buffer;  // its last reference goes with the GIL held
+  if (bucket != nullptr) {
+    buffer = torch::jit::toIValue(pybind11::cast(bucket->getBuffer()), c10::PyObjectType::get());
+  }
+  const pybind11::gil_scoped_release released;
+  if (bucket != nullptr) {
+    if (mesh && !compression && bucket->getBuffer().is_cpu() && backend.lendsMemory()) {
+      moveToSharedHeap(bucket->getBuffer());  // nothing else touches a bucket that is ready
+    }
+    tensors = gradientsIn(*bucket);
+  }
+  std::optional<at::Tensor> norms;
+  if (measures || mesh) {
+    norms = at::zeros({std::ssize(tensors), normColumns(mesh != nullptr)},
+                      at::device(tensors.at(0).device()).dtype(at::kDouble));
+  }
+  options.gradients = {compression, norms, std::move(mesh), std::move(layers)};
+  options.futureValue = buffer;
+  WorkPtr work = backend.groupedAllReduce(std::move(tensors), std::move(options));
+  if (bucket != nullptr && bucket->isLast()) {
+    waitAheadOfDdp(work);
+  }
+  return {std::move(work), std::move(norms)};
+}
+
+}  // namespace adasum

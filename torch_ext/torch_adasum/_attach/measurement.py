@@ -1,0 +1,20 @@
+"""What the norms of a step's reductions come to. C.GradientNorms adds them up."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """As Measured has it in C++."""
+
+    stretch: float = 1.0
+    correlation: float | None = None
+    passes: int = 1
+    is_finite: bool = True
+    agreements: Sequence[tuple[str, float]] = ()
+    cut_rank: int = -1
+    cut_share: float = 0.0
+
+
+SKIPPED = Measurement(stretch=0.0)

@@ -1,0 +1,1 @@
+"""Has an optimizer take several steps' worth in one."""

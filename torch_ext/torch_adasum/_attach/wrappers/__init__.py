@@ -1,0 +1,1 @@
+"""Takes over the reductions of DDP and FSDP2."""

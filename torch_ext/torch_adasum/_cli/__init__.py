@@ -1,0 +1,1 @@
+"""The commands `python -m torch_adasum` and `--check`, and how their ranks meet."""
