@@ -182,11 +182,12 @@ void Request::runOnCopies(const Part& part, Context& context, const Reduce& redu
   const at::ScalarType type = c10::toRealValueType(stagedAs.value_or(part.type));
   const bool compresses = elementSize(type) < elementSize(part.type);
 
+  Tensors plain;  // a lazily negated or conjugated view is worked on as a copy
   Tensors sources;
   const int64_t boundsBytes = roundUp(std::ssize(part.members) * 8, kSliceAlignment);
   int64_t bytes = boundsBytes;
   for (const size_t index : part.members) {
-    const at::Tensor& tensor = tensors_[index];
+    const at::Tensor& tensor = plain.emplace_back(tensors_[index].resolve_conj().resolve_neg());
     sources.push_back(compresses && tensor.is_complex() ? at::view_as_real(tensor) : tensor);
     bytes += tensor.numel() * (tensor.is_complex() ? 2 : 1) * sizeOf(fold.dtype);
   }
@@ -232,6 +233,11 @@ void Request::runOnCopies(const Part& part, Context& context, const Reduce& redu
   }
   if (compresses && lateScale != 1) {
     at::_foreach_mul_(sources, lateScale);
+  }
+  for (size_t i = 0; i < plain.size(); ++i) {
+    if (const at::Tensor& tensor = tensors_[part.members[i]]; isLazy(tensor)) {
+      tensor.copy_(plain[i]);
+    }
   }
 }
 

@@ -200,6 +200,15 @@ def test_a_loop_for_each_epoch_goes_on_and_must_have_a_later_end():
     assert [*attachment.steps(8)] == []  # a finished run may be resumed
 
 
+def test_a_loop_that_was_left_by_break_counts_too():
+    attachment = attach(model := Model(), optimizer := adamw(model.parameters()))
+    for _ in attachment.steps(1):
+        train(model, optimizer, [0])
+        break
+    with pytest.raises(ValueError, match="already at step 1"):
+        next(attachment.steps(1))
+
+
 def test_what_cannot_follow_is_refused():
     model = Model()
     attachment = attach(model, optimizer := adamw(model.parameters()), keep="LOSS")

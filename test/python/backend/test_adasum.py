@@ -195,7 +195,7 @@ def test_unsupported_tensors_are_refused_before_anything_is_sent(rank):
             (torch.ones(2).to(torch.float8_e5m2), "float8_e5m2"),
             (torch.ones(2).to_sparse(), "sparse"),
         ]:
-            message = f"supports dense float16, bfloat16, float32, float64 and complex .* is {kind}"
+            message = f"takes dense float16, bfloat16, float32, float64 and complex .* is {kind}"
             with pytest.raises(TypeError, match=message):
                 dist.all_reduce(tensor, op=ADASUM)
             with pytest.raises(TypeError, match=message):

@@ -244,7 +244,7 @@ def test_all_gather_coalesced(rank, size):
 def test_bad_arguments_leave_the_group_usable(rank, size):
     with pytest.raises(ValueError, match="pairs a tensor of 6 elements with one of 12, but got 5"):
         dist.all_gather_into_tensor(torch.zeros(5), value(rank))
-    with pytest.raises(RuntimeError, match="BAND"):
+    with pytest.raises(TypeError, match="BAND"):
         dist.all_reduce(value(rank), ReduceOp.BAND)
     with pytest.raises(RuntimeError, match="single memory location"):
         dist.all_reduce(torch.ones(1).expand(3))

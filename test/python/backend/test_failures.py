@@ -1,7 +1,6 @@
 """Ranks that die or stall, and the ways out of a wait."""
 
 import contextlib
-import ctypes
 import os
 import resource
 import signal
@@ -234,93 +233,6 @@ def test_a_failed_allocation_on_one_rank_is_an_error_on_all(rank):
     finally:
         resource.setrlimit(resource.RLIMIT_AS, limits)
     assert tensor.eq(1).all()
-
-
-@pytest.mark.ranks(2)
-def test_forked_data_loader_workers_do_no_harm(rank):
-    loader = torch.utils.data.DataLoader([torch.tensor([1.0, rank])] * 4, None, num_workers=1)
-    for _ in range(2):
-        for tensor in loader:
-            tensor = tensor.clone()
-            dist.all_reduce(tensor, op=ADASUM)
-            assert tensor.tolist() == [1.25, 0.75]
-
-
-@pytest.mark.ranks(2)
-@pytest.mark.transports("shared", "gloo")
-def test_a_forked_child_cannot_take_its_parents_place(rank):
-    def call_in_child(batch):
-        for call in CALLS.values():
-            with pytest.raises(dist.DistBackendError, match="forked child"):
-                call[0](torch.ones(2), rank)
-        return batch
-
-    dist.barrier()
-    if rank == 0:
-        assert list(
-            torch.utils.data.DataLoader([7], None, collate_fn=call_in_child, num_workers=1)
-        ) == [7]
-    dist.all_reduce(tensor := torch.tensor([1.0, rank]), op=ADASUM)
-    assert tensor.tolist() == [1.25, 0.75]
-
-
-@pytest.mark.ranks(2, timeout=3000)
-@pytest.mark.transports("shared", "gloo")
-def test_a_forked_child_gets_an_error_from_a_work_that_was_pending(rank):
-    def wait_in_child(batch):
-        assert done.wait()
-        assert done.get_future().wait()[0].item() == 2
-        for work in pending:
-            for wait in work.wait, work.result, work.get_future().wait:
-                with pytest.raises(RuntimeError, match="forked child"):
-                    wait()
-            assert work.is_completed()
-            assert "forked child" in str(work.exception())
-        return batch
-
-    (done := dist.all_reduce(torch.ones(1), async_op=True)).wait()
-    late(rank)
-    pending = [call(torch.ones(2), rank) for call, _ in CALLS.values()]
-    if rank == 0:
-        loader = torch.utils.data.DataLoader([7], None, collate_fn=wait_in_child, num_workers=1)
-        assert list(loader) == [7]
-    release()
-    assert all(work.wait() for work in pending)
-
-
-@contextlib.contextmanager
-def no_room_for_a_thread():
-    """By asking for stacks larger than the address space, since the C library keeps used ones."""
-    libc = ctypes.CDLL(None)
-    usual, huge = (ctypes.create_string_buffer(128) for _ in range(2))
-    libc.pthread_getattr_default_np(usual)
-    libc.pthread_attr_init(huge)
-    libc.pthread_attr_setstacksize(huge, ctypes.c_size_t(1 << 60))
-    libc.pthread_setattr_default_np(huge)
-    try:
-        yield
-    finally:
-        libc.pthread_setattr_default_np(usual)
-
-
-@pytest.mark.ranks(1)
-@pytest.mark.transports("shared")
-def test_a_thread_that_cannot_start_is_named():
-    with no_room_for_a_thread(), pytest.raises(RuntimeError, match=r"adasum-progress .*ulimit"):
-        dist.all_reduce(torch.ones(1), async_op=True)
-
-
-@pytest.mark.ranks(2)
-@pytest.mark.transports("shared")
-def test_a_future_that_found_no_thread_may_be_asked_for_again(rank):
-    late(rank)
-    work = dist.all_reduce(torch.ones(1), async_op=True)
-    if rank == 0:
-        with no_room_for_a_thread(), pytest.raises(RuntimeError, match="thread adasum-callback"):
-            work.get_future()
-    future = work.get_future()
-    release()
-    assert future.wait()[0].item() == 2
 
 
 @pytest.mark.long

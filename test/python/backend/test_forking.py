@@ -17,8 +17,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from backend.test_resources import kibibytes
 from backend.test_shared_tensors import allocate, is_shared
+from backend.test_waiting import CALLS
 from support.reference import everyones
-from torch_adasum import attach
+from support.signals import late, release
+from torch_adasum import ADASUM, attach
 
 pytestmark = pytest.mark.transports("shared")
 
@@ -176,3 +178,55 @@ def test_a_child_keeps_the_users_own_connections():
             assert os.get_blocking(client.fileno())
         with server.accept()[0] as accepted:
             assert accepted.recv(5) == b"hello"
+
+
+@pytest.mark.ranks(2)
+def test_forked_data_loader_workers_do_no_harm(rank):
+    loader = torch.utils.data.DataLoader([torch.tensor([1.0, rank])] * 4, None, num_workers=1)
+    for _ in range(2):
+        for tensor in loader:
+            tensor = tensor.clone()
+            dist.all_reduce(tensor, op=ADASUM)
+            assert tensor.tolist() == [1.25, 0.75]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.transports("shared", "gloo")
+def test_a_forked_child_cannot_take_its_parents_place(rank):
+    def call_in_child(batch):
+        for call in CALLS.values():
+            with pytest.raises(dist.DistBackendError, match="forked child"):
+                call[0](torch.ones(2), rank)
+        return batch
+
+    dist.barrier()
+    if rank == 0:
+        assert list(
+            torch.utils.data.DataLoader([7], None, collate_fn=call_in_child, num_workers=1)
+        ) == [7]
+    dist.all_reduce(tensor := torch.tensor([1.0, rank]), op=ADASUM)
+    assert tensor.tolist() == [1.25, 0.75]
+
+
+@pytest.mark.ranks(2, timeout=3000)
+@pytest.mark.transports("shared", "gloo")
+def test_a_forked_child_gets_an_error_from_a_work_that_was_pending(rank):
+    def wait_in_child(batch):
+        assert done.wait()
+        assert done.get_future().wait()[0].item() == 2
+        for work in pending:
+            for wait in work.wait, work.result, work.get_future().wait:
+                with pytest.raises(RuntimeError, match="forked child"):
+                    wait()
+            assert work.is_completed()
+            assert "forked child" in str(work.exception())
+        return batch
+
+    (done := dist.all_reduce(torch.ones(1), async_op=True)).wait()
+    late(rank)
+    pending = [call(torch.ones(2), rank) for call, _ in CALLS.values()]
+    if rank == 0:
+        loader = torch.utils.data.DataLoader([7], None, collate_fn=wait_in_child, num_workers=1)
+        assert list(loader) == [7]
+    release()
+    assert all(work.wait() for work in pending)

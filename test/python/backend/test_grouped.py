@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import re
 import time
 
@@ -44,6 +45,39 @@ def test_integers_and_booleans(rank, size, op):
     flags = stack[rank].bool()
     grouped_all_reduce([flags], getattr(ReduceOp, op))
     assert bits(flags) == bits(OPS[op](stack).bool())
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.transports("shared", "gloo")
+def test_grouped_and_standard_calls_agree_on_every_op_and_dtype(rank):
+    def outcome(reduce, tensor):
+        try:
+            reduce(tensor)
+        except (TypeError, ValueError):  # torch raises the second, for complex tensors
+            return "refused"
+        return tensor.view(torch.uint8).tolist()
+
+    ops = [getattr(ReduceOp, name) for name in [*OPS, "BAND", "BOR", "BXOR"]]
+    others = [torch.bool, torch.uint16, torch.uint32, torch.uint64, torch.complex64]
+    values = torch.randint(0, 5, (40,), generator=torch.Generator().manual_seed(rank))
+    refused = 0
+    for op in [*ops, ADASUM, dist._make_nccl_premul_sum(0.5)]:
+        for dtype in [*FLOATING, *INTEGRAL, *others, torch.float8_e4m3fn, torch.float8_e5m2]:
+            standard, grouped = (values.to(dtype, copy=True) for _ in range(2))
+            expected = outcome(functools.partial(dist.all_reduce, op=op), standard)
+            assert outcome(lambda x, op=op: grouped_all_reduce([x], op), grouped) == expected
+            refused += expected == "refused"
+    assert refused == 1 + 3 + 3 * 7 + 11 + 9  # AVG; MIN, MAX, PRODUCT; bits; ADASUM; PREMUL_SUM
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int64, torch.uint64])
+def test_the_mean_of_integers_is_rounded_toward_zero(rank, dtype):
+    large = 127 if dtype == torch.int8 else torch.iinfo(dtype).max // 3
+    inputs = [[large, large, large - 1], [1, 1, 0], [-7, 0, 0] if dtype.is_signed else [7, 0, 0]]
+    tensor = torch.tensor([each[rank] for each in inputs], dtype=dtype)
+    grouped_all_reduce([tensor], ReduceOp.AVG)
+    assert tensor.tolist() == [large - 1, 0, -2 if dtype.is_signed else 2]
 
 
 @pytest.mark.ranks(3)
@@ -114,7 +148,7 @@ def test_bad_lists_are_refused_before_anything_is_sent_or_changed(rank):
         ([base[0].expand(3, 4)], {}, ValueError, "elements of tensor 0 overlap"),
         ([base.view(-1).unfold(0, 4, 2)], {}, ValueError, "elements of tensor 0 overlap"),
         ([base, whole], {"prescale_factor": 0.5}, ValueError, "tensor 1 by 0.5.*int32"),
-        ([whole], {"op": ReduceOp.AVG}, TypeError, "AVG supports dense float16.*int32"),
+        ([whole.bool()], {"op": ReduceOp.AVG}, TypeError, "AVG takes dense floating.*is bool"),
         ([base], {"op": ReduceOp.BOR}, TypeError, "integer and bool.*float32"),
         ([base], {"postscale_factor": float("nan")}, ValueError, "finite"),
         ([base], {"op": "sum"}, TypeError, "op must be"),

@@ -1,5 +1,6 @@
 """What a group holds: threads, memory, descriptors and the store, and that it lets go of them."""
 
+import ctypes
 import gc
 import os
 import random
@@ -7,7 +8,7 @@ import signal
 import socket
 import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -174,3 +175,38 @@ def test_ctrl_c_in_destroy_still_closes_the_group(rank):
         with pytest.raises(dist.DistBackendError, match="destroyed"):
             work.wait()
         shared.set("go", "")
+
+
+@contextmanager
+def no_room_for_a_thread():
+    """By asking for stacks larger than the address space, since the C library keeps used ones."""
+    libc = ctypes.CDLL(None)
+    usual, huge = (ctypes.create_string_buffer(128) for _ in range(2))
+    libc.pthread_getattr_default_np(usual)
+    libc.pthread_attr_init(huge)
+    libc.pthread_attr_setstacksize(huge, ctypes.c_size_t(1 << 60))
+    libc.pthread_setattr_default_np(huge)
+    try:
+        yield
+    finally:
+        libc.pthread_setattr_default_np(usual)
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.transports("shared")
+def test_a_thread_that_cannot_start_is_named():
+    with no_room_for_a_thread(), pytest.raises(RuntimeError, match=r"adasum-progress .*ulimit"):
+        dist.all_reduce(torch.ones(1), async_op=True)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.transports("shared")
+def test_a_future_that_found_no_thread_may_be_asked_for_again(rank):
+    late(rank)
+    work = dist.all_reduce(torch.ones(1), async_op=True)
+    if rank == 0:
+        with no_room_for_a_thread(), pytest.raises(RuntimeError, match="thread adasum-callback"):
+            work.get_future()
+    future = work.get_future()
+    release()
+    assert future.wait()[0].item() == 2

@@ -219,7 +219,7 @@ def test_thawing_what_ddp_never_reduces_is_an_error(lighthouse, when):
     optimizer = adamw(model.parameters())
     if when == "before Elastic":
         layers[1].requires_grad_(True)
-        with pytest.raises(ValueError, match="frozen or thawed between"):
+        with pytest.raises(ValueError, match="not reduced by a DDP that Elastic knows"):
             Elastic(model, optimizer, lighthouse=lighthouse)
         return
     elastic = Elastic(model, optimizer, lighthouse=lighthouse)

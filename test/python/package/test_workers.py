@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-import workers as harness
 
 from support import global_state, reference
+from support import workers as harness
 
 
 def count_ranks():
