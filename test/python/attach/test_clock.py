@@ -203,7 +203,7 @@ def test_a_loop_for_each_epoch_goes_on_and_must_have_a_later_end():
 def test_a_loop_that_was_left_by_break_counts_too():
     attachment = attach(model := Model(), optimizer := adamw(model.parameters()))
     for _ in attachment.steps(1):
-        train(model, optimizer, [0])
+        train(model, optimizer, [0], position=0)
         break
     with pytest.raises(ValueError, match="already at step 1"):
         next(attachment.steps(1))

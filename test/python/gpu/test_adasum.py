@@ -27,7 +27,6 @@ from support.reference import FLOATING, assert_adasum, assert_same_on_all_ranks,
 from support.signals import late, release
 from torch_adasum import ADASUM, Options, adasum_hook, grouped_all_reduce
 from torch_adasum._group import mpi, nccl
-from torch_adasum._group.registry import backend_of
 from torch_adasum._native import C
 from torch_adasum._reduction.reducer import Reducer
 
@@ -120,12 +119,13 @@ def test_late_inputs_of_any_layout_over_several_chunks(rank, size, transport, al
 @pytest.mark.parametrize("shards", [1, 2, 4])
 def test_a_mesh_gives_the_shard_and_the_norms_that_the_cpu_gives(rank, transport, shards):
     use_gpu()
-    backend = backend_of(dist.new_group(pg_options=Options(transport=transport)))
+    group = dist.new_group(pg_options=Options(transport=transport))
     mesh, values, results = C.Mesh(rank, [[0, 1, 2, 3]], shards, 1), torch.randn(shards, 101), []
     for rows in values.cuda(), values:
-        norms = rows.new_zeros(2, C.NORM_COLUMNS, dtype=torch.float64)
-        backend.reduce_on_mesh(mesh, rows.split(70, 1), [0, 1], norms, False).wait()
-        results.append([rows[rank % shards].cpu(), norms.cpu()])
+        norms = []
+        reducer = Reducer(group, record=norms.append, mesh=lambda: mesh)
+        reducer.start([0, 1], [*rows.split(70, 1)]).wait()
+        results.append([rows[rank % shards].cpu(), norms[0].table.cpu()])
     torch.testing.assert_close(*results)
     assert results[0][1][:, :-2].gt(0).all()  # the last two count cuts
 

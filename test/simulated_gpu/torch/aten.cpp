@@ -200,6 +200,7 @@ Stack run(const c10::OperatorHandle& op, const Stack& arguments, c10::cuda::CUDA
   }
   Stack outputs = outputsLike(results, standIns, arguments, stream.device());
   launchKernel(stream, [op, inputs = onCpu(arguments, alias), to = onCpu(outputs, alias)] {
+    const c10::InferenceMode inference;  // a real kernel may write to any tensor
     copyAll(tensorsIn(callOnCpu(op, inputs)), tensorsIn(to));
   });
   return outputs;

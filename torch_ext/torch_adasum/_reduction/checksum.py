@@ -30,7 +30,7 @@ def checksums(tensors: Tensors, known: dict[torch.Tensor, int]) -> list[int]:
     known = known | dict(zip(unknown, C.checksums(unknown, []), strict=True))
     sums = [known[each] for each in tensors if each.is_cpu]
     if on_gpu := [each for each in tensors if not each.is_cpu]:
-        sums += torch.stack(list(map(group_checksum, _in_groups(on_gpu)))).tolist()
+        sums += _on_gpu(on_gpu).tolist()
     return sums
 
 
@@ -38,8 +38,12 @@ def checksums_in_place(tensors: Tensors) -> Tensors:
     """The same numbers, in a tensor on each device, so that no GPU is waited for."""
     sums = [torch.tensor(C.checksums([each for each in tensors if each.is_cpu], []), device="cpu")]
     if on_gpu := [each for each in tensors if not each.is_cpu]:
-        sums.append(torch.stack(list(map(group_checksum, _in_groups(on_gpu)))))
+        sums.append(_on_gpu(on_gpu))
     return sums
+
+
+def _on_gpu(tensors: Tensors) -> torch.Tensor:
+    return torch.stack([group_checksum(each).to(tensors[0].device) for each in _in_groups(tensors)])
 
 
 def _in_groups(tensors: Tensors) -> Iterator[Tensors]:
