@@ -1,6 +1,6 @@
 """Horovod's Adasum on the sizes and layers of adasum.py, timed the same way, in float32.
 
-It needs an environment of its own; docs/performance.md has the commands.
+It needs an environment of its own; docs/reference/performance.md has the commands.
 """
 
 import json

@@ -192,7 +192,7 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 4, 8, 16])
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--results", type=Path, default="build/convergence.jsonl")
-    parser.add_argument("--plot", type=Path, default="docs/convergence.png")
+    parser.add_argument("--plot", type=Path, default="docs/images/convergence.png")
     arguments = parser.parse_args()
 
     # With one thread the process can be forked, and the ranks then share one copy of the data.

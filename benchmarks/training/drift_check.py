@@ -1,6 +1,6 @@
 """What DistributedOptimizer's check for drift costs, as a share of a step.
 
-OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 2 -m benchmarks.drift_check
+OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 2 -m benchmarks.training.drift_check
 
 Steps vary by more than the check takes, so its work is timed alone, between steps.
 """

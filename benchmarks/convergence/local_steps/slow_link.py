@@ -122,7 +122,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--task", choices=TUNED, default="transformer")
     parser.add_argument("--sync-every", type=int, nargs="+", choices=[4, 8, 16, 32], default=[8])
-    parser.add_argument("--plot", type=Path, default="docs/slow-link.png")
+    parser.add_argument("--plot", type=Path, default="docs/images/slow-link.png")
     arguments = parser.parse_args()
 
     dist.init_process_group("adasum")

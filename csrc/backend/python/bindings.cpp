@@ -146,7 +146,7 @@ void bindBackend(py::module_& module) {
 
   py::class_<Membership>(module, "Membership")
       .def(py::init([](std::string name, std::vector<int> globalRanks,
-                       c10::intrusive_ptr<c10d::Store> store, std::optional<BackendPtr> gloo,
+                       c10::intrusive_ptr<c10d::Store> store, const std::optional<BackendPtr>& gloo,
                        std::shared_ptr<Transport> transport, std::function<NcclParts()> makeNccl,
                        Membership::Split split, std::vector<int> nodeOfRank,
                        std::chrono::milliseconds timeout, Algorithm algorithm, bool blockingWait,

@@ -138,7 +138,8 @@ void Protocol::readLoan(Receive& receive, const Packet& packet, bool inPlace) {
     pipes_.pop(receive.localPeer, /*decline=*/true);
     return;
   }
-  if ((receive.done += bytes) == packet.length) {
+  receive.done += bytes;
+  if (receive.done == packet.length) {
     release(receive);
   }
 }
