@@ -1,4 +1,4 @@
-// The words for failures and stalls. docs/failures.md lists them with their cures.
+// The words for failures and stalls. docs/guides/troubleshooting.md lists them with their cures.
 #pragma once
 
 #include "common/failure.h"

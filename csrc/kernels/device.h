@@ -26,7 +26,7 @@ struct Operands {
 
 using Weights = std::array<double, kMaxInputs>;
 
-// result = scale * (w₀ x₀ op w₁ x₁ op ...), from the left, as accurately as docs/algorithms.md
+// result = scale * (w₀ x₀ op w₁ x₁ op ...), from the left, as accurately as the manual
 // says.
 struct Combination {
   Op op = Op::Sum;

@@ -9,7 +9,7 @@ namespace adasum::test {
 namespace {
 
 struct MeshShape {
-  int columns = 1;
+  int dpGroups = 1;
   int positions = 2;
   int shards = 1;
   int block = 1;
@@ -37,13 +37,13 @@ std::pair<Vector, long double> normalized(const std::vector<Vector>& inputs,
   return {mix(1 / length, u, 0, u), length};
 }
 
-// One reduction on a mesh whose ranks are shuffled. A whole layer is its columns' parts end to end,
+// One reduction on a mesh whose ranks are shuffled. A whole layer is its groups' parts end to end,
 // and each of those is its shards.
 class MeshJob {
  public:
-  // `shardLengths` is by layer, then column.
+  // `shardLengths` is by layer, then data-parallel group.
   MeshJob(MeshShape shape, DType dtype, std::vector<std::vector<int64_t>> shardLengths)
-      : network(shape.columns * shape.positions),
+      : network(shape.dpGroups * shape.positions),
         shape_(shape),
         dtype_(dtype),
         lengths_(std::move(shardLengths)),
@@ -52,7 +52,7 @@ class MeshJob {
     std::iota(ranks.begin(), ranks.end(), 0);
     std::ranges::shuffle(ranks, std::mt19937(network.size()));
     for (auto first = ranks.begin(); first != ranks.end(); first += shape.positions) {
-      columns_.emplace_back(first, first + shape.positions);
+      dpGroups_.emplace_back(first, first + shape.positions);
     }
     data.resize(network.size());
     for (unsigned layer = 0; layer < lengths_.size(); ++layer) {
@@ -67,7 +67,7 @@ class MeshJob {
       const std::unique_ptr<Device> device =
           cuda ? makeCudaOnHost() : std::make_unique<CpuDevice>();
       Context context(shared ? *shared : inner, *device);
-      const Mesh mesh(rank, columns_, shape_.shards, shape_.block, shape_.rule);
+      const Mesh mesh(rank, dpGroups_, shape_.shards, shape_.block, shape_.rule);
       Payload payload(dtype_, shape_.shards);
       for (const int shard : mesh.chunkOrder(dtype_)) {
         for (Array& layer : data[rank]) {
@@ -82,14 +82,14 @@ class MeshJob {
     });
   }
 
-  // What the ranks of one shard group in each column hold of a layer, put together.
+  // What the ranks of one shard group in each data-parallel group hold of a layer, put together.
   Vector result(size_t layer, int shardGroup) const {
     Vector whole;
-    for (int column = 0; column < shape_.columns; ++column) {
-      const int64_t length = lengths_[layer][column];
+    for (int dpGroup = 0; dpGroup < shape_.dpGroups; ++dpGroup) {
+      const int64_t length = lengths_[layer][dpGroup];
       for (int shard = 0; shard < shape_.shards; ++shard) {
         const Vector all =
-            data[columns_[column][shardGroup * shape_.shards + shard]][layer].values();
+            data[dpGroups_[dpGroup][shardGroup * shape_.shards + shard]][layer].values();
         whole.insert(whole.end(), all.begin() + shard * length, all.begin() + (shard + 1) * length);
       }
     }
@@ -138,8 +138,8 @@ class MeshJob {
   // Makes one position's inputs far too long. The reference gets them at their stage's median.
   void corrupt(int position) {
     for (size_t layer = 0; layer < lengths_.size(); ++layer) {
-      for (const std::vector<int>& column : columns_) {
-        Array& array = data[column[position]][layer];
+      for (const std::vector<int>& dpGroup : dpGroups_) {
+        Array& array = data[dpGroup[position]][layer];
         array = Array(dtype_, mix(1024, array.values(), 0, array.values()));
       }
       std::vector<Vector>& inputs = inputs_[layer];
@@ -170,12 +170,12 @@ class MeshJob {
     std::vector<Vector>& wholes = inputs_.emplace_back(shape_.positions);
     for (int position = 0; position < shape_.positions; ++position) {
       const bool unused = layer % 3 == 1 && position / shape_.block % 3 == 1;
-      for (int column = 0; column < shape_.columns; ++column) {
-        const int64_t length = shape_.shards * lengths_[layer][column];
+      for (int dpGroup = 0; dpGroup < shape_.dpGroups; ++dpGroup) {
+        const int64_t length = shape_.shards * lengths_[layer][dpGroup];
         // Mostly noise, so that the length is well above 1.
-        const Vector part = mix(0.5, gradient(length, layer + 100 * column, position), 1,
-                                gradient(length, 7777 + 31 * layer + 1000 * position, column));
-        auto& layers = data[columns_[column][position]];
+        const Vector part = mix(0.5, gradient(length, layer + 100 * dpGroup, position), 1,
+                                gradient(length, 7777 + 31 * layer + 1000 * position, dpGroup));
+        auto& layers = data[dpGroups_[dpGroup][position]];
         const Vector rounded = layers.emplace_back(dtype_, unused ? Vector(length) : part).values();
         wholes[position].insert(wholes[position].end(), rounded.begin(), rounded.end());
       }
@@ -185,7 +185,7 @@ class MeshJob {
   MeshShape shape_;
   DType dtype_;
   std::vector<std::vector<int64_t>> lengths_;
-  std::vector<std::vector<int>> columns_;
+  std::vector<std::vector<int>> dpGroups_;
   std::vector<std::vector<Vector>> inputs_;  // by layer, then position
   std::vector<std::vector<double>> norms_;
 };
@@ -207,9 +207,9 @@ MeshShape randomShape(int mostPositions, std::mt19937& random) {
           largeBlocks ? larger : smaller};
 }
 
-// Uneven between columns, and often empty.
-std::vector<std::vector<int64_t>> randomLengths(int columns, int64_t most, std::mt19937& random) {
-  std::vector<std::vector<int64_t>> lengths(1 + random() % 4, std::vector<int64_t>(columns));
+// Uneven between groups, and often empty.
+std::vector<std::vector<int64_t>> randomLengths(int dpGroups, int64_t most, std::mt19937& random) {
+  std::vector<std::vector<int64_t>> lengths(1 + random() % 4, std::vector<int64_t>(dpGroups));
   for (auto& layer : lengths) {
     std::ranges::generate(layer, [&] { return random() % 4 == 0 ? 0 : 16 + random() % most; });
   }
@@ -222,8 +222,8 @@ TEST_CASE("on any mesh, each rank gets its shard of the normalized Adasum of who
   std::mt19937 random(GENERATE(range(0, 150)));
   const MeshShape shape = randomShape(random() % 4 == 0 ? 40 : 12, random);
   const DType dtype = kFloating[random() % 4];
-  CAPTURE(shape.columns, shape.positions, shape.shards, shape.block, dtype);
-  MeshJob job(shape, dtype, randomLengths(shape.columns, 50, random));
+  CAPTURE(shape.dpGroups, shape.positions, shape.shards, shape.block, dtype);
+  MeshJob job(shape, dtype, randomLengths(shape.dpGroups, 50, random));
   job.run();
   job.expect();
 }
@@ -232,12 +232,12 @@ TEST_CASE("a mesh measures the pairs that meet in a stage, also where it takes t
   const auto [positions, shards, width] = GENERATE(table<int, int, int>(
       {{2, 1, 8}, {5, 5, 8}, {9, 1, 8}, {10, 1, 8}, {12, 4, 4}, {24, 24, 8}, {70, 1, 8}}));
   const bool averages = GENERATE(false, true);
-  const int columns = GENERATE(1, 2);
+  const int dpGroups = GENERATE(1, 2);
   const DType dtype = GENERATE(DType::F32, DType::F64);
-  CAPTURE(positions, shards, averages, columns, dtype);
-  const std::vector<int64_t> lengths(columns, 17);
-  MeshJob job({columns, positions, shards, 1, averages ? MeshRule::Mean : MeshRule::Guarded}, dtype,
-              {lengths, lengths});
+  CAPTURE(positions, shards, averages, dpGroups, dtype);
+  const std::vector<int64_t> lengths(dpGroups, 17);
+  MeshJob job({dpGroups, positions, shards, 1, averages ? MeshRule::Mean : MeshRule::Guarded},
+              dtype, {lengths, lengths});
   job.run();
   averages ? job.expectMean() : job.expect();
   if (dtype == DType::F32) {
@@ -248,11 +248,11 @@ TEST_CASE("a mesh measures the pairs that meet in a stage, also where it takes t
 TEST_CASE("the guard cuts an input that is far too long, and tells its position", "[kernels]") {
   const auto [positions, shards, bad] =
       GENERATE(table<int, int, int>({{4, 1, 0}, {5, 5, 3}, {8, 1, 6}, {16, 16, 9}, {24, 1, 23}}));
-  const int columns = GENERATE(1, 2);
+  const int dpGroups = GENERATE(1, 2);
   const DType dtype = GENERATE(DType::F32, DType::BF16);
-  CAPTURE(positions, shards, columns, dtype);
-  const std::vector<int64_t> lengths(columns, 17);
-  MeshJob job({columns, positions, shards, 1, MeshRule::Guarded}, dtype, {lengths, lengths});
+  CAPTURE(positions, shards, dpGroups, dtype);
+  const std::vector<int64_t> lengths(dpGroups, 17);
+  MeshJob job({dpGroups, positions, shards, 1, MeshRule::Guarded}, dtype, {lengths, lengths});
   job.corrupt(bad);
   job.run(nullptr, /*cuda=*/positions == 4);
   job.expect();
@@ -275,8 +275,8 @@ TEST_CASE("shared buffers give a mesh the bits of messages") {
   std::mt19937 random(GENERATE(range(0, 16)));
   const MeshShape shape = randomShape(4, random);
   const DType dtype = DType::F32;
-  CAPTURE(shape.columns, shape.positions, shape.shards, shape.block);
-  const auto lengths = randomLengths(shape.columns, 40000 / shape.shards, random);
+  CAPTURE(shape.dpGroups, shape.positions, shape.shards, shape.block);
+  const auto lengths = randomLengths(shape.dpGroups, 40000 / shape.shards, random);
   MeshJob messages(shape, dtype, lengths);
   MeshJob shared(shape, dtype, lengths);
   messages.run();

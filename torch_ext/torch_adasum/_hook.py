@@ -43,7 +43,7 @@ class HookState:
         >>> model = DistributedDataParallel(model)
         >>> model.register_comm_hook(state, adasum.adasum_hook)
         >>> model(loader[0]).backward()
-        >>> positions = state.insight()
+        >>> by_parameter = state.insight()
     """
 
     def __init__(
@@ -117,7 +117,7 @@ def adasum_hook(
 
     Each parameter is one layer, whichever bucket it is in. The result lies between the mean and the
     sum, and the optimizer is left alone. That suits SGD. Adam ignores the length of a gradient, and
-    so needs `attach` instead.
+    so needs `attach`, or without DDP `DistributedOptimizer`.
 
     Args:
         state: a HookState, a group whose backend is "adasum", or None for DDP's own group.

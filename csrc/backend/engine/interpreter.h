@@ -1,4 +1,4 @@
-// What waits need of Python, which the engine does not link to.
+// What waits need of Python. backend/python/interrupts.cpp provides it.
 #pragma once
 
 #include <functional>
@@ -10,15 +10,8 @@ namespace adasum {
 // What the program is handling, or is ending because of.
 enum class Unwinding : uint8_t { No, Error, CtrlC };
 
-struct Interpreter {
-  void (*raiseIfInterrupted)() = [] {};
-  void (*endWait)() = [] {};
-  void (*runWithoutGil)(const std::function<void()>&) = [](const auto& body) { body(); };
-  Unwinding (*unwinding)() = [] { return Unwinding::No; };
-};
-
-// Once, before any group is made.
-void setInterpreter(Interpreter interpreter);
+// Once, with the GIL held, before any group is made.
+void noteMainThread();
 
 // Runs now and then during a long wait, and may throw to end it.
 using InterruptCheck = void (*)();

@@ -6,7 +6,7 @@
 
 namespace adasum {
 
-// The user's handle on one call; docs/waiting.md defines what its methods do.
+// The user's handle on one call; docs/reference/waiting.md defines what its methods do.
 class Work final : public c10d::Work {
  public:
   Work(std::shared_ptr<GroupState> group, OperationPtr operation, c10::ArrayRef<at::Tensor> inputs,

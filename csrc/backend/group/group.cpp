@@ -9,7 +9,7 @@ namespace {
 // Enough for calls whose peers are there.
 constexpr std::chrono::milliseconds kGraceAfterCtrlC{1000};
 
-// A receive that nobody has waited for is only an offer, and may never be taken up.
+// A receive that nobody has waited for may never get a message.
 bool isDrained(const Call& call) {
   return call.collective() || call.type == c10d::OpType::SEND;
 }

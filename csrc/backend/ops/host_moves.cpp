@@ -11,12 +11,6 @@ void runAllToAll(Rounds& rounds, const HostCall& call) {
   allToAll(rounds, call.inputs, call.outputs);
 }
 
-// Gloo lets a rank pass several tensors, as if it had several devices. The others get a copy.
-void copyAfterwards(HostCall& call, const at::Tensor& from, const at::Tensor& to) {
-  checkHolds(to, 1, from, call.name());
-  call.staging().afterWriteBack([from, to] { to.copy_(from.reshape(to.sizes())); });
-}
-
 const Tensors& onlyList(const TensorLists& lists, int ranks, const char* name) {
   TORCH_CHECK_VALUE(lists.size() == 1, "adasum: on its root, ", name, " takes one list of tensors");
   checkOneForEachRank(lists[0], ranks, name);
@@ -43,20 +37,14 @@ void checkOwnRoute(int64_t sent, int64_t received) {
 }  // namespace
 
 WorkPtr HostCalls::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
-  TORCH_CHECK_VALUE(options.rootTensor >= 0 && options.rootTensor < std::ssize(tensors),
-                    "adasum: broadcast has no tensor ", options.rootTensor);
+  checkOneTensor(tensors, "broadcast");
   HostCall::Ptr call = beginMove(OpType::BROADCAST, "broadcast");
-  const at::Tensor& tensor = tensors[options.rootTensor];
+  const at::Tensor& tensor = tensors[0];
   const auto root = static_cast<int>(options.rootRank);
   call->requireRoot(root);
   call->requireType(tensor.scalar_type());
   call->requireElements(tensor.numel());
   call->outputs.push_back(rank_ == root ? call->read(tensor) : call->write(tensor));
-  for (const at::Tensor& other : tensors) {
-    if (&other != &tensor) {
-      copyAfterwards(*call, tensor, other);
-    }
-  }
   const auto run = [root](Rounds& rounds, const HostCall& self) {
     adasum::broadcast(rounds, self.outputs[0], root);
   };
@@ -87,23 +75,11 @@ WorkPtr HostCalls::submitAllGather(HostCall::Ptr call, const Tensors& inputs,
 
 WorkPtr HostCalls::allgather(TensorLists& outputs, Tensors& inputs,
                              const c10d::AllgatherOptions& options) {
-  TORCH_CHECK_VALUE(outputs.size() == inputs.size(), "adasum: each input needs one output list");
+  checkOneTensor(inputs, "all_gather");
+  TORCH_CHECK_VALUE(outputs.size() == 1, "adasum: all_gather takes one list of outputs");
   HostCall::Ptr call = beginMove(OpType::ALLGATHER, "all_gather");
   call->requireTensors(inputs.size());
-  // With several inputs, each list has all of rank 0's, then all of rank 1's, and so on.
-  for (const Tensors& list : outputs) {
-    checkOneForEachRank(list, size_ * static_cast<int>(inputs.size()), "all_gather");
-    for (size_t i = 0; &list != outputs.data() && i < list.size(); ++i) {
-      copyAfterwards(*call, outputs[0][i], list[i]);
-    }
-  }
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    Tensors parts(size_);
-    for (int peer = 0; peer < size_; ++peer) {
-      parts[peer] = outputs[0][peer * inputs.size() + i];
-    }
-    addGathered(*call, inputs[i], parts);
-  }
+  addGathered(*call, inputs[0], outputs[0]);
   return submitAllGather(std::move(call), inputs, options);
 }
 

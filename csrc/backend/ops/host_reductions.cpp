@@ -45,12 +45,10 @@ HostCall::Ptr beginReduction(OpType type, const char* name, const c10d::ReduceOp
 }  // namespace
 
 WorkPtr HostCalls::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
+  checkOneTensor(tensors, "all_reduce");
   HostCall::Ptr call = beginReduction(OpType::ALLREDUCE, "all_reduce", options.reduceOp, 1);
   if (tensors[0].is_sparse()) {
-    Tensors staged;
-    for (const at::Tensor& tensor : tensors) {
-      staged.push_back(addSparse(*call, tensor, options.reduceOp));
-    }
+    const at::Tensor staged = addSparse(*call, tensors[0], options.reduceOp);
     const auto run = [staged, op = options.reduceOp.op_](Rounds& rounds, const HostCall&) {
       allReduceSparse(rounds, staged, op);
     };
@@ -58,22 +56,9 @@ WorkPtr HostCalls::allreduce(Tensors& tensors, const c10d::AllreduceOptions& opt
   }
   const Arithmetic arithmetic = beginTensor(*call, tensors[0], options.reduceOp);
   call->requireElements(tensors[0].numel());
-  for (const at::Tensor& tensor : tensors) {
-    checkHolds(tensor, 1, tensors[0], "all_reduce");
-    call->outputs.push_back(call->write(tensor, Staging::kUpdate));
-  }
+  call->outputs.push_back(call->write(tensors[0], Staging::kUpdate));
   const auto run = [arithmetic](Rounds& rounds, const HostCall& self) {
-    // Gloo lets a rank pass several inputs, as if it had several devices. All get the result.
-    const Bytes first = self.outputs[0];
-    if (self.outputs.size() > 1) {
-      rounds.agree();
-      const Op op = arithmetic.fold.op;
-      foldLocally({arithmetic.fold.dtype, op == Op::Average ? Op::Sum : op}, self.outputs, first);
-    }
-    allReduce(rounds, arithmetic, first);
-    for (const Bytes other : std::span(self.outputs).subspan(1)) {
-      std::ranges::copy(first, other.begin());
-    }
+    allReduce(rounds, arithmetic, self.outputs[0]);
   };
   return HostCall::submit(engine_, std::move(call), options, run);
 }
@@ -100,7 +85,7 @@ WorkPtr HostCalls::allreduce_coalesced(Tensors& tensors,
       allReduce(rounds, ways[i], self.outputs[i]);
     }
     for (const at::Tensor& tensor : sparse) {
-      allReduceSparse(rounds, {tensor}, op);
+      allReduceSparse(rounds, tensor, op);
     }
   };
   return HostCall::submit(engine_, std::move(call), options, run);

@@ -1,6 +1,7 @@
 #include "backend/ops/request.h"
 
 #include <c10/core/InferenceMode.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <bit>
 #include <charconv>
@@ -16,6 +17,18 @@ namespace {
 
 bool isWhole(double factor) {
   return factor == std::trunc(factor) && std::abs(factor) < 0x1p63;
+}
+
+// On a GPU, the fused copy lacks some of the rarer dtypes.
+void copyAll(const Tensors& to, const Tensors& from) {
+  if (isFloating(dtypeOf(to[0].scalar_type()).value_or(DType::Bool)) &&
+      isFloating(dtypeOf(from[0].scalar_type()).value_or(DType::Bool))) {
+    at::_foreach_copy_(to, from);
+    return;
+  }
+  for (size_t i = 0; i < to.size(); ++i) {
+    to[i].copy_(from[i]);
+  }
 }
 
 // The words of a signature: these, then on a mesh each tensor's number, and then each tensor's
@@ -188,14 +201,14 @@ void Request::runOnCopies(const Part& part, Context& context, const Reduce& redu
   int64_t bytes = boundsBytes;
   for (const size_t index : part.members) {
     const at::Tensor& tensor = plain.emplace_back(tensors_[index].resolve_conj().resolve_neg());
-    sources.push_back(compresses && tensor.is_complex() ? at::view_as_real(tensor) : tensor);
-    bytes += tensor.numel() * (tensor.is_complex() ? 2 : 1) * sizeOf(fold.dtype);
+    sources.push_back(tensor.is_complex() ? at::view_as_real(tensor) : tensor);
+    bytes += sources.back().numel() * sizeOf(fold.dtype);
   }
   std::byte* const room = context.staged.reserve(bytes);
   std::byte* next = room + boundsBytes;
   Tensors copies;
   for (const at::Tensor& source : sources) {
-    const auto options = source.is_complex() ? source.options() : source.options().dtype(type);
+    const auto options = source.options().dtype(type);
     next += copies.emplace_back(tensorAt(next, source.sizes(), options)).nbytes();
   }
 
@@ -207,13 +220,18 @@ void Request::runOnCopies(const Part& part, Context& context, const Reduce& redu
       at::mul_out(copies[i], sources[i], scales[i]);
     }
   } else {
-    at::_foreach_copy_(copies, sources);
+    copyAll(copies, sources);
   }
   if (factor.defined()) {
-    at::_foreach_mul_(copies, factor.item<double>());
+    if (factor.is_cuda()) {  // its owner may drop it before the stream has come here
+      factor.record_stream(c10::impl::VirtualGuardImpl(at::kCUDA).getStream(factor.device()));
+    }
+    for (const at::Tensor& copy : copies) {
+      copy.mul_(factor.reshape({}).to(factor.is_cpu() ? at::kCPU : device()));
+    }
   }
 
-  // Or postscale might leave the range of 16 bits, or come before the rounding of a division.
+  // Applied earlier, it might leave the range of 16 bits, or precede the rounding of a division.
   const double lateScale = compresses || divides ? reduction_.postscale : 1;
   Reduction reduction = reduction_;
   reduction.op = fold.op;
@@ -224,7 +242,7 @@ void Request::runOnCopies(const Part& part, Context& context, const Reduce& redu
     divide(copy, context.transport.size());
     copy.view(at::kLong).mul_(static_cast<int64_t>(lateScale));
   }
-  at::_foreach_copy_(sources, copies);
+  copyAll(sources, copies);
   if (scales.defined()) {
     at::_foreach_div_(sources, scales.unbind());
     if (const auto& table = norms()) {

@@ -10,7 +10,6 @@
 namespace adasum {
 
 at::Tensor addSparse(HostCall& call, const at::Tensor& tensor, const c10d::ReduceOp& op) {
-  TORCH_CHECK_TYPE(tensor.is_sparse(), "adasum: ", call.name(), " mixes sparse and dense tensors");
   TORCH_CHECK_VALUE(op.op_ == c10d::ReduceOp::SUM || op.op_ == c10d::ReduceOp::AVG,
                     "adasum: ", call.name(), " cannot take the ", nameOf(op.op_),
                     " of sparse tensors");
@@ -19,16 +18,12 @@ at::Tensor addSparse(HostCall& call, const at::Tensor& tensor, const c10d::Reduc
   return call.staging().of(tensor, Staging::kUpdate);
 }
 
-void allReduceSparse(Rounds& rounds, const Tensors& staged, c10d::ReduceOp::RedOpType op) {
-  const c10::InferenceMode sameKind(staged[0].is_inference());
+void allReduceSparse(Rounds& rounds, const at::Tensor& staged, c10d::ReduceOp::RedOpType op) {
+  const c10::InferenceMode sameKind(staged.is_inference());
   const at::NoGradGuard noGrad;
-  const at::ScalarType type = staged[0].scalar_type();
+  const at::ScalarType type = staged.scalar_type();
   const at::ScalarType wide = at::isReducedFloatingType(type) ? at::kFloat : type;
-  at::Tensor own = staged[0].detach().to(wide);
-  for (const at::Tensor& other : std::span(staged).subspan(1)) {
-    own = own + other.to(wide);
-  }
-  own = own.coalesce();
+  const at::Tensor own = staged.detach().to(wide).coalesce();
 
   const at::Tensor counts = at::full({rounds.size()}, own._nnz(), at::kLong);
   c10::SmallVector<Bytes, 8> parts;
@@ -60,9 +55,7 @@ void allReduceSparse(Rounds& rounds, const Tensors& staged, c10d::ReduceOp::RedO
     total = at::isIntegralType(type, /*includeBool=*/true) ? total.div(rounds.size(), "trunc")
                                                            : total.div(rounds.size());
   }
-  for (const at::Tensor& tensor : staged) {
-    tensor.copy_(total.to(type));
-  }
+  staged.copy_(total.to(type));
 }
 
 }  // namespace adasum

@@ -93,15 +93,12 @@ void Staging::readIn() const {
 }
 
 void Staging::writeBack() const {
-  if (copiedOutputs_.empty() && steps_.empty()) {
+  if (copiedOutputs_.empty()) {
     return;
   }
   runCopies([this] {
     for (const auto& [output, copy] : copiedOutputs_) {
       copyValues(copy, output);
-    }
-    for (const auto& step : steps_) {
-      step();
     }
   });
 }

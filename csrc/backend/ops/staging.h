@@ -22,7 +22,6 @@ class Staging {
   bool scalesInputs() const { return factor_.defined(); }
 
   void readIn() const;
-  void afterWriteBack(std::function<void()> step) { steps_.push_back(std::move(step)); }
   void writeBack() const;
 
   c10::ArrayRef<at::Tensor> inputs() const { return inputs_; }
@@ -42,7 +41,6 @@ class Staging {
   Copies copiedInputs_;
   Copies copiedOutputs_;
   at::Tensor factor_;
-  std::vector<std::function<void()>> steps_;
   c10::Device device_ = at::kCPU;
 };
 

@@ -12,7 +12,6 @@
 #include "backend/c10d/lazy_views.h"
 #include "backend/python/gradient_norms.h"
 #include "backend/python/gradients.h"
-#include "backend/python/interrupts.h"
 #include "backend/python/kernel_probe.h"
 #include "backend/python/recorded_calls.h"
 #include "backend/tensors/checksum.h"
@@ -205,7 +204,7 @@ void bindBackend(py::module_& module) {
 
 PYBIND11_MODULE(_C, module) {
   py::module_::import("torch.distributed");
-  setInterpreter(pythonInterpreter());
+  noteMainThread();
   takeLazyViews();
   py::register_local_exception_translator([](std::exception_ptr error) {
     try {
@@ -219,9 +218,10 @@ PYBIND11_MODULE(_C, module) {
   bindWork<BatchWork>(module, "BatchWork");
   bindTransports(module);
   bindGradientNorms(module);
+  py::class_<NormTables>(module, "NormTables").def(py::init());
   bindBackend(module);
   module.def("describe_bucket", &describeBucket);
-  module.def("position", &position);
+  module.def("insight", &insight);
   module.def("checksums", &checksums, "tensors"_a, "copies"_a, WithoutGil());
   module.def("are_nonzero", &areNonzero, "tensors"_a);
   module.def("recorded_calls", &recordedCalls);

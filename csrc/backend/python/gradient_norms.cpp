@@ -49,7 +49,7 @@ void GradientNorms::Sums::add(const double* norms, int64_t elements) {
   overlaps += (std::min(norms[kOfSums] / ofInputs, inputs) - 1) / std::max(norms[kPairs], 1.0);
   agreement.reset();
   if (inputs > 1) {
-    agreement = std::clamp(1 - position(inputs, ofInputs, norms[kOfResult]), 0.0, 1.0);
+    agreement = std::clamp(1 - insight(inputs, ofInputs, norms[kOfResult]), 0.0, 1.0);
   }
   const int cut = norms[kCuts] == 1 ? static_cast<int>(norms[kCutPositions]) : -1;
   if (norms[kCuts] > 0 && std::ranges::count(cuts, cut) == 0) {

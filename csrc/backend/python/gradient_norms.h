@@ -10,7 +10,7 @@ namespace adasum {
 
 // Where a result lies between the mean of equal inputs, 0, and the sum of orthogonal ones, 1. This
 // is what insight() reports, and 1 minus it is the agreement in stats().
-inline double position(double inputs, double ofInputs, double ofResult) {
+inline double insight(double inputs, double ofInputs, double ofResult) {
   return inputs > 1 && ofInputs != 0 ? (ofResult / ofInputs * inputs - 1) / (inputs - 1) : NAN;
 }
 

@@ -1,5 +1,6 @@
 #include "backend/python/gradients.h"
 
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 #include <torch/csrc/utils/pybind.h>
@@ -34,7 +35,7 @@ void waitAheadOfDdp(const WorkPtr& work) {
     const InterruptibleScope scope;
     withoutGil([&] { operation->blockThread(); });
   };
-  // The rest of the backward pass may go on meanwhile. DDP queues its own wait after this one.
+  // Queued, so that the rest of the backward pass runs first. DDP queues its own wait after it.
   if (torch::autograd::get_current_node()) {
     torch::autograd::Engine::get_default_engine().queue_callback(wait);
   } else {
@@ -44,10 +45,21 @@ void waitAheadOfDdp(const WorkPtr& work) {
 
 }  // namespace
 
+at::Tensor NormTables::take(int64_t rows, int64_t columns, c10::Device device) {
+  constexpr int64_t kStockElements = 8192;
+  const int64_t elements = rows * columns;
+  auto& [zeros, taken] = stocks_[c10::impl::VirtualGuardImpl(device.type()).getStream(device)];
+  if (!zeros.defined() || taken + elements > zeros.numel()) {
+    zeros = at::zeros({std::max(elements, kStockElements)}, at::device(device).dtype(at::kDouble));
+    taken = 0;
+  }
+  return zeros.as_strided({rows, columns}, {columns, 1}, std::exchange(taken, taken + elements));
+}
+
 // It drops the GIL once. From Python, each of torch's ops and of the bucket's methods would.
 std::pair<WorkPtr, std::optional<at::Tensor>> reduceGradients(
     Backend& backend, pybind11::handle gradients, const c10d::ReduceOp& op, double scale,
-    std::optional<at::ScalarType> compression, bool measures, std::shared_ptr<Mesh> mesh,
+    std::optional<at::ScalarType> compression, NormTables* tables, std::shared_ptr<Mesh> mesh,
     std::vector<int64_t> layers, bool awaited) {
   GroupedOptions options{.op = op, .postscale = scale, .awaited = awaited};
   const auto* bucket =
@@ -57,17 +69,17 @@ std::pair<WorkPtr, std::optional<at::Tensor>> reduceGradients(
   if (bucket != nullptr) {
     buffer = torch::jit::toIValue(pybind11::cast(bucket->getBuffer()), c10::PyObjectType::get());
   }
+  std::optional<at::Tensor> norms;
+  if (tables != nullptr) {
+    const c10::Device device = (bucket != nullptr ? bucket->getBuffer() : tensors.at(0)).device();
+    norms = tables->take(std::ssize(layers), normColumns(mesh != nullptr), device);
+  }
   const pybind11::gil_scoped_release released;
   if (bucket != nullptr) {
     if (mesh && !compression && bucket->getBuffer().is_cpu() && backend.lendsMemory()) {
       moveToSharedHeap(bucket->getBuffer());  // nothing else touches a bucket that is ready
     }
     tensors = gradientsIn(*bucket);
-  }
-  std::optional<at::Tensor> norms;
-  if (measures || mesh) {
-    norms = at::zeros({std::ssize(tensors), normColumns(mesh != nullptr)},
-                      at::device(tensors.at(0).device()).dtype(at::kDouble));
   }
   options.gradients = {compression, norms, std::move(mesh), std::move(layers)};
   options.futureValue = buffer;

@@ -1,9 +1,11 @@
-#include "backend/python/interrupts.h"
-
+// Ctrl-C in our waits.
 #include <pybind11/pybind11.h>
 #include <torch/csrc/autograd/engine.h>
 
 #include <csignal>
+
+#include "backend/engine/interpreter.h"
+#include "common/failure.h"
 
 namespace adasum {
 namespace {
@@ -11,6 +13,8 @@ namespace {
 namespace py = pybind11;
 
 std::atomic<unsigned long> mainThread = 0;
+std::atomic<Clock::time_point> interruptedAt = Clock::time_point::min();
+thread_local int openScopes = 0;
 
 // Python shows signals to its main thread alone, and that sleeps in backward() while autograd's
 // thread for a GPU runs the hooks. So during a long wait, that thread borrows the signal.
@@ -80,14 +84,6 @@ void raiseKeyboardInterrupt() {
   throw py::error_already_set();
 }
 
-void runWithoutGil(const std::function<void()>& body) {
-  std::optional<py::gil_scoped_release> released;
-  if (PyGILState_Check() != 0) {
-    released.emplace();
-  }
-  body();
-}
-
 // The exception that is being handled, or else the uncaught one that is ending the program.
 py::object pendingException() {
   const auto sys = py::module_::import("sys");
@@ -100,7 +96,9 @@ py::object pendingException() {
                                               : py::getattr(sys, "last_value", py::none());
 }
 
-Unwinding pythonUnwinding() {
+}  // namespace
+
+Unwinding unwinding() {
   const py::gil_scoped_acquire gil;
   const py::object error = pendingException();
   if (error.is_none() ||
@@ -110,12 +108,52 @@ Unwinding pythonUnwinding() {
   return py::isinstance(error, PyExc_KeyboardInterrupt) ? Unwinding::CtrlC : Unwinding::Error;
 }
 
-}  // namespace
-
-Interpreter pythonInterpreter() {
+void noteMainThread() {
   mainThread =
       py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>();
-  return {raiseKeyboardInterrupt, [] { borrowed.giveBack(); }, runWithoutGil, pythonUnwinding};
+}
+
+void interruptWait() {
+  try {
+    raiseKeyboardInterrupt();
+  } catch (...) {
+    interruptedAt = Clock::now();
+    throw;
+  }
+}
+
+void interruptCall() {
+  try {
+    interruptWait();
+  } catch (...) {
+    throw Error({.kind = Failure::Kind::Interrupted, .original = std::current_exception()});
+  }
+}
+
+Clock::time_point lastInterrupt() {
+  return interruptedAt;
+}
+
+InterruptibleScope::InterruptibleScope() {
+  ++openScopes;
+}
+
+InterruptibleScope::~InterruptibleScope() {
+  if (--openScopes == 0) {
+    borrowed.giveBack();
+  }
+}
+
+bool InterruptibleScope::isOpen() {
+  return openScopes > 0;
+}
+
+void withoutGil(const std::function<void()>& wait) {
+  std::optional<py::gil_scoped_release> released;
+  if (PyGILState_Check() != 0) {
+    released.emplace();
+  }
+  wait();
 }
 
 }  // namespace adasum

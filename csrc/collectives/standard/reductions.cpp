@@ -180,14 +180,6 @@ std::vector<Bytes> slicesOf(Bytes whole, int count) {
 
 }  // namespace
 
-void foldLocally(Fold fold, std::span<const Bytes> inputs, Bytes output) {
-  Folder folder(fold, inputs.size());
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    folder.set(i, inputs[i].data());
-  }
-  folder.foldInto(output);
-}
-
 void reduceScatter(Rounds& rounds, Fold fold, std::span<const Bytes> inputs, Bytes output) {
   if (rounds.nodes().count() > 1) {
     reduceScatterOverNodes(rounds, fold, inputs, output);

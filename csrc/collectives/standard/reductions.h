@@ -21,7 +21,4 @@ void allReduce(Rounds& rounds, const Payload& payload, const Reduction& reductio
 // As one layer.
 Payload payloadOf(DType dtype, Bytes bytes);
 
-// Of inputs that are all in this process.
-void foldLocally(Fold fold, std::span<const Bytes> inputs, Bytes output);
-
 }  // namespace adasum

@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(kThreads) gramOfTiles(TiledOperands operands, 
   const BlockTile<T> tile(operands);
   const auto same = [](auto x) { return x; };
 
-  // With more than two inputs, cancellation would magnify float32's rounding (docs/algorithms.md).
+  // With more than two inputs, cancellation would magnify float32's rounding.
   bool done = false;
   if constexpr (kIs16BitFloat<T> && N == 2) {
     sumProducts<N, float>(tile, record, same);

@@ -27,9 +27,6 @@ Messenger::Id Mailbox::post(TaggedMessage message) {
   lastAdded_ = Clock::now();
   matcher_.add(std::move(owned));
   const bool more = matcher_.advance() && matcher_.hasNews();
-  if (cancelled_) {
-    matcher_.failAll({Failure::Kind::Disconnected});
-  }
   const bool dormant = !looksIn_;
   reportEnded(lock);
   if (dormant && unfinished_ > 0) {
@@ -145,7 +142,6 @@ void Mailbox::failIfPeerIsLost() {
 
 void Mailbox::cancel() {
   Lock lock(mutex_);
-  cancelled_ = true;
   while (matcher_.advance()) {  // what has arrived still succeeds
   }
   matcher_.failAll({Failure::Kind::Disconnected});

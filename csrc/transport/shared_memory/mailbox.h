@@ -44,7 +44,6 @@ class Mailbox final : public Messenger {
   Clock::time_point lastAdded_;
   bool looksIn_ = false;
   bool calledFor_ = false;
-  bool cancelled_ = false;
   std::thread thread_;
 };
 

@@ -25,7 +25,9 @@ auto findFirst(Map& map, const typename Map::key_type& key) {
 
 void Matcher::add(EntryPtr entry) {
   entry->id = ++count_;
-  if (entry->outgoing) {
+  if (failure_) {
+    end(std::move(entry), failure_);
+  } else if (entry->outgoing) {
     peers_[entry->message.peer].toPost.push_back(std::move(entry));
   } else {
     addReceive(std::move(entry));
@@ -62,9 +64,11 @@ bool Matcher::advance() {
     for (int peer = 0; peer < segment_.localSize(); ++peer) {
       if (peer != segment_.localRank()) {
         moved |= takePacket(peer);
+        moved |= copyLoan(peer);
         moved |= post(peer);
         moved |= sendData(peer);
-        queued |= !peers_[peer].toPost.empty() || !peers_[peer].sending.empty();
+        const Peer& its = peers_[peer];
+        queued |= !its.toPost.empty() || !its.sending.empty() || !its.borrowed.empty();
       }
     }
   } catch (const Error& error) {  // a peer has left while we read its memory
@@ -102,9 +106,11 @@ bool Matcher::takePacket(int peer) {
   pipes_.pop(peer, /*decline=*/packet.kind == kData);
   if (packet.kind == kRequest) {
     takeRequest(peer, packet);
-  } else if (auto cleared = its.requested.extract(packet.id)) {
-    const Message message = cleared.mapped()->message;
-    its.sending.emplace_back(std::move(cleared.mapped()),
+  } else if (auto send = its.requested.extract(packet.id); send && packet.kind == kReceipt) {
+    end(std::move(send.mapped()));
+  } else if (send) {
+    const Message message = send.mapped()->message;
+    its.sending.emplace_back(std::move(send.mapped()),
                              protocol_.begin(message, peer, kernelCopyPays(message.bytes)));
   }
   return true;
@@ -135,6 +141,9 @@ void Matcher::match(EntryPtr receive, int peer, const Packet& request) {
     end(std::move(receive), std::make_exception_ptr(Error({.kind = Failure::Kind::Disagreement,
                                                            .detail = "the bytes in a message",
                                                            .values = sizes})));
+  } else if (Packet::isLoan(request.where)) {
+    const Message message = receive->message;
+    peers_[peer].borrowed.push_back({std::move(receive), {message, peer}, request});
   } else if (request.bytes < request.length) {
     peers_[peer].toPost.push_back(std::move(receive));
   } else {
@@ -154,6 +163,21 @@ bool Matcher::isGone(int peer) {
   return gone;
 }
 
+// If the loan cannot be read, the message is cleared like any other.
+bool Matcher::copyLoan(int peer) {
+  Peer& its = peers_[peer];
+  if (its.borrowed.empty()) {
+    return false;
+  }
+  auto& [entry, receive, request] = its.borrowed.front();
+  const bool readable = protocol_.copyLoan(receive, request);
+  entry->copied = receive.done == request.length;
+  if (entry->copied || !readable) {
+    its.toPost.push_back(takeFirst(its.borrowed).entry);
+  }
+  return true;
+}
+
 bool Matcher::post(int peer) {
   Peer& its = peers_[peer];
   if (its.toPost.empty() || !pipes_.hasRoom(peer)) {
@@ -161,6 +185,11 @@ bool Matcher::post(int peer) {
   }
   EntryPtr entry = takeFirst(its.toPost);
   const Message message = entry->message;
+  if (entry->copied) {
+    pipes_.post(peer, {.kind = kReceipt, .id = entry->id});
+    end(std::move(entry));
+    return true;
+  }
   if (!entry->outgoing) {
     pipes_.post(peer, {.kind = kClearance, .id = entry->id});
     its.receiving.emplace_back(std::move(entry), Protocol::Receive{message, peer});
@@ -175,6 +204,11 @@ bool Matcher::post(int peer) {
   // Half of the slots stay free for messages that have been cleared.
   if (request.bytes > 0 && !protocol_.load(request, message.data, 1, pipes_.slotCount() / 2)) {
     request.bytes = 0;
+  }
+  if (request.bytes < request.length) {
+    const Protocol::Send way = protocol_.begin(message, peer, kernelCopyPays(message.bytes));
+    request.where = way.where;
+    request.address = way.address;
   }
   pipes_.post(peer, request);
   if (request.bytes == request.length) {
@@ -202,7 +236,7 @@ bool Matcher::awaits(int peer) const {
   // Messages to others may be waiting for the slots that it has yet to read.
   const bool holdsSlots = queued_ && its.lastData != 0 && !pipes_.wasRead(peer, its.lastData);
   return its.unmatched > 0 || !its.toPost.empty() || !its.requested.empty() ||
-         !its.sending.empty() || !its.receiving.empty() || holdsSlots;
+         !its.sending.empty() || !its.receiving.empty() || !its.borrowed.empty() || holdsSlots;
 }
 
 bool Matcher::awaitsAnyRank() const {
@@ -211,15 +245,15 @@ bool Matcher::awaitsAnyRank() const {
 }
 
 void Matcher::failAll(const Failure& failure) {
-  const auto fail = [&, error = std::make_exception_ptr(Error(failure))](EntryPtr& entry) {
-    end(std::move(entry), error);
-  };
+  failure_ = std::make_exception_ptr(Error(failure));
+  const auto fail = [&](EntryPtr& entry) { end(std::move(entry), failure_); };
   for (auto& [key, entry] : std::exchange(receives_, {})) {
     fail(entry);
   }
   for (Peer& peer : peers_) {
     Peer its = std::exchange(peer, {});
     std::ranges::for_each(its.toPost, fail);
+    std::ranges::for_each(its.borrowed, fail, &Borrowed::entry);
     std::ranges::for_each(its.requested, [&](auto& each) { fail(each.second); });
     std::ranges::for_each(its.sending, [&](auto& each) { fail(each.first); });
     std::ranges::for_each(its.receiving, [&](auto& each) { fail(each.first); });

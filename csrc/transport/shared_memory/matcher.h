@@ -1,7 +1,8 @@
 // Matches the user's sends with their receives, inside a host. As in MPI, a sender first sends a
-// *request*. A short message comes whole with that, in a slot, and its send has then ended. Any
-// other waits until the receiver has a matching receive and *clears* it, and then goes by Protocol.
-// So a message that nobody receives takes no more than a slot, and holds up no other.
+// *request*. A short message comes whole with that, in a slot, and its send has then ended. A long
+// one is lent with it, so that a receiver can copy it while the sender is busy, and then returns a
+// *receipt*. Any other waits until the receiver has a matching receive and *clears* it. So a
+// message that nobody receives takes no more than a slot, and holds up no other.
 #pragma once
 
 #include <deque>
@@ -17,7 +18,8 @@ namespace adasum {
 class Matcher {
  public:
   struct Entry : TaggedMessage {
-    uint64_t id = 0;  // in the order of posting; once matched, a receive has its send's
+    uint64_t id = 0;      // in the order of posting; once matched, a receive has its send's
+    bool copied = false;  // from a loan
     std::exception_ptr error = {};
   };
   using EntryPtr = std::unique_ptr<Entry>;
@@ -32,12 +34,13 @@ class Matcher {
   bool hasNews() const;
   bool awaits(int peer) const;
   bool awaitsAnyRank() const;
+  // Also those that are added later, since a peer may still send the parts of an earlier one.
   void failAll(const Failure& failure);
 
   std::vector<EntryPtr> takeEnded() { return std::exchange(ended_, {}); }
 
  private:
-  enum Kind : uint8_t { kData, kRequest, kClearance };
+  enum Kind : uint8_t { kData, kRequest, kClearance, kReceipt };
   using Key = std::pair<int, int>;  // tag and peer
 
   struct Unexpected {
@@ -45,8 +48,15 @@ class Matcher {
     uint64_t arrival;
   };
 
+  struct Borrowed {
+    EntryPtr entry;
+    Protocol::Receive receive;
+    Packet request;
+  };
+
   struct Peer {
-    std::deque<EntryPtr> toPost;  // sends to request, and receives to clear
+    std::deque<EntryPtr> toPost;  // sends to request, and receives to answer for
+    std::deque<Borrowed> borrowed;
     std::map<uint64_t, EntryPtr> requested;
     std::deque<std::pair<EntryPtr, Protocol::Send>> sending;
     std::deque<std::pair<EntryPtr, Protocol::Receive>> receiving;
@@ -60,6 +70,7 @@ class Matcher {
   void takeRequest(int peer, const Packet& request);
   void match(EntryPtr receive, int peer, const Packet& request);
   bool isGone(int peer);
+  bool copyLoan(int peer);
   bool post(int peer);
   bool sendData(int peer);
   void end(EntryPtr entry, std::exception_ptr error = {});
@@ -71,7 +82,8 @@ class Matcher {
   std::multimap<Key, EntryPtr> receives_;  // unmatched
   std::multimap<Key, Unexpected> unexpected_;
   uint64_t count_ = 0;
-  std::atomic<bool> queued_ = false;  // whether anything waits to be posted or sent
+  std::atomic<bool> queued_ = false;  // whether anything waits to be posted, sent or copied
+  std::exception_ptr failure_;
   std::vector<EntryPtr> ended_;
 };
 

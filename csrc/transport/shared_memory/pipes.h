@@ -16,6 +16,7 @@ using CopyBytes = void (*)(std::byte* to, const std::byte* from, int64_t bytes);
 struct Packet {
   enum class Where : uint8_t { Packet, Slot, Heap, Process };
   static constexpr int64_t kMostBytes = 24;
+  static bool isLoan(Where where) { return where == Where::Heap || where == Where::Process; }
 
   Where where = Where::Packet;
   uint8_t kind = 0;  // this and the next two are Matcher's

@@ -17,10 +17,6 @@ constexpr int64_t kFewestPartBytes = 16 << 10;
 constexpr int64_t kHeapStrideBytes = 256 << 10;
 constexpr int64_t kKernelStrideBytes = 2 << 20;
 
-bool isLent(Where where) {
-  return where == Where::Heap || where == Where::Process;
-}
-
 }  // namespace
 
 Protocol::Protocol(const SharedSegment& segment, Lane lane, CopyBytes copy)
@@ -44,7 +40,7 @@ Protocol::Send Protocol::begin(const Message& message, int localPeer, bool kerne
 }
 
 bool Protocol::advance(Send& send, std::span<const int> readers, bool inPlace) {
-  if (isLent(send.where)) {
+  if (Packet::isLoan(send.where)) {
     return advanceLoan(send);
   }
   if (!std::ranges::all_of(readers, [&](int reader) { return pipes_.hasRoom(reader); })) {
@@ -103,8 +99,8 @@ bool Protocol::advance(Receive& receive, bool inPlace) {
     throw std::runtime_error("a message from rank " + std::to_string(message.peer) +
                              " is longer than expected");
   }
-  if (isLent(packet.where)) {
-    readLoan(receive, packet, inPlace);
+  if (Packet::isLoan(packet.where)) {
+    takeLoan(receive, packet, inPlace);
   } else if (inPlace && packet.where == Where::Slot && packet.bytes == packet.length) {
     // The sender has a slot for each of its peers, so holding one keeps nobody waiting.
     message.data = pipes_.slot(receive.localPeer, packet.address);
@@ -118,30 +114,37 @@ bool Protocol::advance(Receive& receive, bool inPlace) {
   return true;
 }
 
-void Protocol::readLoan(Receive& receive, const Packet& packet, bool inPlace) {
-  const bool inHeap = packet.where == Where::Heap;
-  const std::byte* from =
-      inHeap ? memory_.inHeap(receive.localPeer, packet.address, packet.bytes) : nullptr;
-  const int64_t bytes =
-      std::min(packet.bytes - receive.done, inHeap ? kHeapStrideBytes : kKernelStrideBytes);
-  std::byte* to = receive.message.data + receive.done;
-  if (from != nullptr && inPlace) {
+void Protocol::takeLoan(Receive& receive, const Packet& loan, bool inPlace) {
+  const std::byte* from = inPlace && loan.where == Where::Heap
+                              ? memory_.inHeap(receive.localPeer, loan.address, loan.length)
+                              : nullptr;
+  if (from != nullptr) {
     receive.message.data = const_cast<std::byte*>(from);
     receive.held = true;
-    return;
+  } else if (const bool copied = copyLoan(receive, loan); !copied || receive.done == loan.length) {
+    pipes_.pop(receive.localPeer, /*decline=*/!copied);
   }
+}
+
+bool Protocol::copyLoan(Receive& receive, const Packet& loan) {
+  const bool inHeap = loan.where == Where::Heap;
+  const std::byte* from =
+      inHeap ? memory_.inHeap(receive.localPeer, loan.address, loan.length) : nullptr;
+  const int64_t bytes =
+      std::min(loan.length - receive.done, inHeap ? kHeapStrideBytes : kKernelStrideBytes);
+  std::byte* to = receive.message.data + receive.done;
   if (from != nullptr) {
     copy_(to, from + receive.done, bytes);
-  } else if (inHeap || !memory_.copyFromProcess(receive.localPeer, to,
-                                                packet.address + receive.done, bytes)) {
+  } else if (inHeap ||
+             !memory_.copyFromProcess(receive.localPeer, to, loan.address + receive.done, bytes)) {
     receive.done = 0;
-    pipes_.pop(receive.localPeer, /*decline=*/true);
-    return;
+    return false;
   }
   receive.done += bytes;
-  if (receive.done == packet.length) {
-    release(receive);
+  if (receive.done == loan.length && segment_.leftMeanwhile(receive.localPeer)) {
+    throw Error({Failure::Kind::PeerLost, {receive.message.peer}});
   }
+  return true;
 }
 
 void Protocol::release(Receive& receive) {

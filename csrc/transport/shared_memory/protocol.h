@@ -52,6 +52,8 @@ class Protocol {
   bool advance(Receive& receive, bool inPlace = false);
   void release(Receive& receive);
 
+  // Copies the next part of a loan. Returns false if the system forbids that.
+  bool copyLoan(Receive& receive, const Packet& loan);
   // Copies the packet's bytes into one of the first `among` slots, unless none is free.
   bool load(Packet& packet, const std::byte* from, int readers, int among);
   // Copies them out, and returns the slot.
@@ -64,7 +66,7 @@ class Protocol {
   };
 
   bool advanceLoan(Send& send);
-  void readLoan(Receive& receive, const Packet& packet, bool inPlace);
+  void takeLoan(Receive& receive, const Packet& loan, bool inPlace);
 
   const SharedSegment& segment_;
   Pipes pipes_;

@@ -1,6 +1,7 @@
 """Loops in which it is hard to tell what a gradient holds."""
 
 import copy
+import gc
 import pickle
 from functools import partial
 
@@ -22,6 +23,7 @@ from support.attached import Model, Simulation, adamw, attached_ddp, batch, stre
 from support.layouts import mesh_of, shard, split
 from support.optimizers import STRETCH, Given
 from torch_adasum import adasum_hook, attach
+from torch_adasum._attach.binding import Binding, Settings
 from torch_adasum._reduction.nonzero import nonzero
 
 pytestmark = pytest.mark.transports("shared")
@@ -158,6 +160,42 @@ def test_a_gradient_that_only_one_rank_has_edited_is_reduced_anew(rank, edit):
             result = reference.tree(reference.everyones(new))
             torch.testing.assert_close(parameter.grad, earlier + result)
     reference.assert_same_on_all_ranks(*gradients_of(model))
+
+
+@pytest.mark.ranks(2)
+def test_so_it_is_where_ddp_skips_its_first_bucket(rank):
+    layers = Model()
+    layers.unused = torch.nn.Linear(600, 600)
+    model = hooked(
+        layers, find_unused_parameters=True, skip_all_reduce_unused_params=True, bucket_cap_mb=1e-5
+    )
+    model(batch(rank, 0)).backward()
+    if rank == 1:
+        layers.up.weight.grad.add_(1)
+    model(batch(rank, 1)).backward()
+    reference.assert_same_on_all_ranks(layers.up.weight.grad)
+
+
+@pytest.mark.ranks(2)
+def test_a_parameter_that_ddp_is_told_to_ignore_but_reduces(rank):
+    layer = torch.nn.Linear(2, 1)
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(layer, ["bias"])
+    model = hooked(layer)
+    model(torch.eye(2)[rank]).backward()
+    assert layer.weight.grad.tolist() == [[1, 1]]
+
+
+@pytest.mark.ranks(2)
+def test_a_trainers_second_model_does_not_depend_on_garbage(rank):
+    binding, kept = Binding(Settings(1, None, None, False)), []
+    for step in range(2):
+        model = DistributedDataParallel(Model())
+        binding.bind(model, [optimizer := adamw(model.parameters())])
+        train(model, optimizer, [step])
+        reference.assert_same_on_all_ranks(*gradients_of(model))
+        kept += [(model, optimizer)] * rank
+        del model, optimizer
+        gc.collect()
 
 
 @pytest.mark.ranks(2)

@@ -80,6 +80,17 @@ def test_the_mean_of_integers_is_rounded_toward_zero(rank, dtype):
     assert tensor.tolist() == [large - 1, 0, -2 if dtype.is_signed else 2]
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+@pytest.mark.parametrize("dtype", [torch.complex32, torch.complex64, torch.complex128])
+def test_real_and_complex_tensors_are_copied_side_by_side(dtype):
+    for op, factor in (ReduceOp.SUM, 2), (dist._make_nccl_premul_sum(2.0), 4):
+        tensors = [torch.ones(6, dtype=dtype.to_real())[::2], torch.full((9,), 1 + 2j).to(dtype)]
+        grouped_all_reduce(tensors, op)
+        assert tensors[0].tolist() == [factor] * 3
+        assert tensors[1].to(torch.complex128).tolist() == [factor * (1 + 2j)] * 9
+
+
 @pytest.mark.ranks(3)
 def test_scales_pass_through_adasum(rank, size):
     inputs = gradients(size, 1000)

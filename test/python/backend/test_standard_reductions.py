@@ -161,15 +161,9 @@ def test_sparse_tensors_may_have_any_entries(rank, size):
 
 
 @pytest.mark.ranks(2)
-def test_a_rank_may_pass_several_tensors_as_on_gloo(rank):
-    for group in (dist.new_group(backend="gloo"), dist.group.WORLD):
-        own = [torch.tensor([1.0 + rank]), torch.tensor([10.0 + rank])]
-        outputs = [[torch.zeros(1) for _ in range(4)] for _ in own]
-        group.allgather(outputs, own).wait()
-        assert [torch.cat(each).tolist() for each in outputs] == [[1, 10, 2, 11]] * 2
-        options = dist.BroadcastOptions()
-        options.rootRank = options.rootTensor = 1
-        group.broadcast(copies := [each.clone() for each in own], options).wait()
-        assert torch.cat(copies).tolist() == [11, 11]
-        group.allreduce(own).wait()
-        assert torch.cat(own).tolist() == [24, 24]
+def test_several_tensors_for_one_rank_are_refused():
+    group, own = dist.group.WORLD, [torch.ones(1), torch.ones(1)]
+    outputs = [[torch.zeros(1) for _ in range(4)] for _ in own]
+    for call in group.allreduce, group.broadcast, lambda inputs: group.allgather(outputs, inputs):
+        with pytest.raises(ValueError, match="takes one tensor, but got 2"):
+            call(own)

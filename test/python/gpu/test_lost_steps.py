@@ -19,7 +19,6 @@ from support.reference import bits
 from support.signals import late, release, store
 from support.training import OPS, nesterov, sgd
 from torch_adasum import DistributedOptimizer, HookState, adasum_hook, attach
-from torch_adasum._compat import patches
 
 pytestmark = ON_GPU
 
@@ -239,7 +238,7 @@ def lose_a_peer_before_a_captured_step(rank):
     model = new_model()
     ddp, optimizer = DistributedDataParallel(model), sgd(model.parameters())
     replays = []
-    patches.check("graph_replay")  # before the mock, since the simulated GPU has no graphs
+    # The simulated GPU has no graphs.
     with mock.patch.object(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(graph)):
         for _ in range(3):
             loss_of(ddp).backward()

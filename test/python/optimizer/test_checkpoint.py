@@ -6,6 +6,7 @@ import torch
 
 from support.reference import bits
 from support.training import Network, Simulation, adam, assert_close, nesterov, prepare, train
+from torch_adasum import DistributedOptimizer
 
 pytestmark = pytest.mark.transports("shared")
 
@@ -157,3 +158,20 @@ def test_a_state_without_an_outer_optimizer_starts_it_anew():
     for pair in (model, optimizer), expected:
         train(*pair, range(2))
     assert_close(model, expected[0], 0)
+
+
+@pytest.mark.ranks(2)
+def test_pending_steps_load_into_a_group_that_the_wrapped_optimizer_has_got(rank):
+    model = torch.nn.Linear(2, 1)
+    optimizer = DistributedOptimizer(torch.optim.SGD(model.parameters(), 1), sync_every=3)
+    plain = torch.optim.SGD([model.weight], 1)
+    resumed = DistributedOptimizer(plain, sync_every=3)
+    plain.add_param_group({"params": [model.bias]})
+    model(torch.eye(2)[rank]).backward()
+    before = model.weight.detach().clone()
+    optimizer.step()
+    state = optimizer.state_dict()
+    groups = [state["param_groups"][0] | {"params": [index]} for index in range(2)]
+    resumed.load_state_dict(state | {"param_groups": groups})
+    resumed.synchronize()
+    torch.testing.assert_close(model.weight, before - 1)

@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import torch_adasum as adasum
 from support.attached import Model, adamw, batch, train
-from support.launch import running_lighthouse
+from support.launch import running_lighthouse, script, torchrun
 from support.reference import assert_same_on_all_ranks
 from support.signals import store
 
@@ -133,3 +133,14 @@ def test_links_lead_to_files_and_headings(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
             assert anchor in [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings]
+
+
+@pytest.mark.long
+def test_the_first_run_keeps_its_loss_in_fewer_steps(tmp_path):
+    page = (ROOT / "docs/first-run.md").read_text()
+    program = script(tmp_path, re.search(r"(?ms)^```py\n(.*?)^```", page)[1])
+    for ranks, loss, steps in re.findall(r"node (\d) train.py +# loss (\S+) after (\d+)", page):
+        output = torchrun(tmp_path, int(ranks), program).stdout
+        found = re.search(r"loss (\S+) after (\d+)", output).groups()
+        assert [*map(float, found)] == pytest.approx([float(loss), float(steps)], rel=0.05)
+    assert ranks == "4"

@@ -3,12 +3,25 @@
 import pkgutil
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from support.attached import Model, adamw
 from support.layouts import mesh_of, shard
 from torch_adasum import attach
 from torch_adasum._compat import fsdp, patches
+
+
+def emptied(*_):
+    """Stands for a function that a release of torch has changed."""
+
+
+emptied.__code__ = emptied.__code__.replace(co_filename=torch.__file__)
+
+
+def test_another_librarys_wrapper_is_no_change_of_torch(monkeypatch):
+    monkeypatch.setattr(torch.amp.GradScaler, "step", lambda *_: None)
+    assert patches.check.__wrapped__("loss_scale") is None
 
 
 @pytest.mark.parametrize("name", patches.PATCHES)
@@ -19,7 +32,7 @@ def test_it_fits_and_notices_any_change(name, monkeypatch):
         owner, attribute = path.removesuffix(".fget").replace(":", ".").rsplit(".", 1)
         with monkeypatch.context() as changed:
             if names:
-                changed.setattr(pkgutil.resolve_name(owner), attribute, lambda: None)
+                changed.setattr(pkgutil.resolve_name(owner), attribute, emptied)
             else:
                 changed.delattr(pkgutil.resolve_name(owner), attribute)
             with pytest.raises(RuntimeError, match=f"the patch '{name}' does not fit torch"):
@@ -35,6 +48,6 @@ def test_an_fsdp_that_would_take_its_own_mean_is_refused():
     with pytest.MonkeyPatch.context() as changed:
         changed.setattr(patches, "check", patches.check.__wrapped__)
         changed.setattr(fsdp, "redirect_reductions", fsdp.redirect_reductions.__wrapped__)
-        changed.setattr(FSDPParamGroup, "post_backward", lambda self: None)
+        changed.setattr(FSDPParamGroup, "post_backward", emptied)
         with pytest.raises(RuntimeError, match="post_backward no longer uses foreach_reduce"):
             attach(model, adamw(model.parameters()))

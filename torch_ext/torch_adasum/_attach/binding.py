@@ -37,7 +37,10 @@ _bound: "weakref.WeakKeyDictionary[Any, Binding]" = weakref.WeakKeyDictionary()
 
 @dataclass(eq=False)
 class Binding:
-    """It holds the model weakly, so that an attachment that is kept for its stats does too."""
+    """The state behind one Attachment: its clock, and the model and optimizers that it has bound.
+
+    It holds those weakly, so that keeping an attachment for its stats keeps no model alive.
+    """
 
     settings: Settings
 
@@ -88,7 +91,9 @@ class Binding:
         stretches = not self.settings.is_plain(len(wrappers[0].dp_group) if wrappers else 1)
         recipes = step.prepare(optimizers) if stretches else {}
 
-        meter = self.meter() or Meter(self.clock, self._report)
+        # The meter of an earlier model may be garbage that only some ranks have collected.
+        is_known = any(each in _bound for each in owners)
+        meter = (self.meter() if is_known else None) or Meter(self.clock, self._report)
         if fresh := [wrapper for wrapper in wrappers if wrapper.owner not in _bound]:
             self._take_over(fresh, names, meter)
         elif not wrappers and model not in _bound:
@@ -96,7 +101,7 @@ class Binding:
             self._gradients[model] = alone.ScaledGradients(layers, self.clock.scale())
             _bound[model] = self
         self.meter = weakref.ref(meter)
-        meter.wrappers = [self._gradients[each] for each in owners if each in self._gradients]
+        meter.gradients = [self._gradients[each] for each in owners if each in self._gradients]
         if stretches:
             meter.leader = weakref.ref(optimizers[0])
             step.stretch_steps(meter, recipes)
@@ -145,7 +150,7 @@ class Binding:
                 "adasum: %d rank%s, so %.3g times the tuned run's batch if each rank's is "
                 "unchanged. Scaling %s. Do not also scale the rate or divide the accumulation.",
                 *(ranks, "s" * (ranks > 1), ranks / self.settings.tuned_for),
-                f"the step and the clock, to keep the {keep}" if keep else "the step, and no count",
+                f"the step and the clock, to keep the {keep}" if keep else "only the step",
             )
 
 

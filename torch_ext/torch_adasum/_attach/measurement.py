@@ -8,7 +8,7 @@ from dataclasses import dataclass
 class Measurement:
     """As Measured has it in C++."""
 
-    stretch: float = 1.0
+    stretch: float = 1.0  # the mean length, until Meter.conclude puts in the step's own
     correlation: float | None = None
     passes: int = 1
     is_finite: bool = True

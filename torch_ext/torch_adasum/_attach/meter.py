@@ -44,7 +44,10 @@ class _LastStep:
 
 
 class Meter:
-    """The wrappers and optimizers keep it alive, and it keeps none of them."""
+    """Collects the norms of a model's reductions, and turns them into each step's stretch.
+
+    The wrappers and optimizers keep it alive, and it keeps none of them alive.
+    """
 
     def __init__(self, clock: Clock, report: Callable[[Measurement], None]) -> None:
         self.clock = clock
@@ -52,7 +55,7 @@ class Meter:
         self._report = report
         self._overflows_counted = 0  # of the unread
         self._latest: Step | None = None
-        self.wrappers: list[Gradients] = []
+        self.gradients: list[Gradients] = []  # one for each DDP or group of FSDP2
         self.ranks: list[int] = []  # by position, unless those are the same
         self.is_split = False  # whether a rank has only a shard of a gradient
         self.reducer: Reducer | None = None  # for calls of its own
@@ -74,8 +77,8 @@ class Meter:
         return self._norms.add_layer(name, elements, parameter.dtype == torch.float64)
 
     def record(self, norms: Norms) -> None:
-        self._round += self._has_stepped
-        self._has_stepped = False
+        if self._has_stepped:
+            self._round, self._has_stepped = self._round + 1, False
         self._unread.append(norms)
 
     def forget(self) -> None:
@@ -92,10 +95,10 @@ class Meter:
         self._last_steps.setdefault(optimizer, _LastStep())
 
     def is_in_use(self) -> bool:
-        return any(wrapper.is_in_use() for wrapper in self.wrappers)
+        return any(wrapper.is_in_use() for wrapper in self.gradients)
 
     def is_trained_by(self, optimizer: Optimizer) -> bool:
-        ours = {id(parameter) for wrapper in self.wrappers for parameter, _ in wrapper.layers()}
+        ours = {id(parameter) for wrapper in self.gradients for parameter, _ in wrapper.layers()}
         return any(id(each) in ours for each in parameters_of(optimizer))
 
     def has_reduced_for(self, optimizer: Optimizer) -> bool:
@@ -136,25 +139,28 @@ class Meter:
 
     def measure(self, optimizer: Optimizer) -> Step:
         """For a step that is about to change weights."""
-        known = {
-            id(p): (wrapper, layer) for wrapper in self.wrappers for p, layer in wrapper.layers()
+        layer_of = {
+            id(p): (wrapper, layer) for wrapper in self.gradients for p, layer in wrapper.layers()
         }
         own = _gradients_of(optimizer)
         is_new = self.has_reduced_for(optimizer)
         replicas = None if self.is_split else self.reducer
-        check_reduced(type(optimizer).__name__, own, known, self._names, is_new, replicas)
+        check_reduced(type(optimizer).__name__, own, layer_of, self._names, is_new, replicas)
 
-        last, others, used = self._last_steps[optimizer], [], {}
+        # The first optimizer to step in a round measures for all that step along with it.
+        last, others, gradient_by_layer = self._last_steps[optimizer], [], {}
         if is_new and last.shared_in != self._round:
-            others = self._stepping_with(optimizer, known)
+            others = self._stepping_with(optimizer, layer_of)
             every = [*own, *(each for other in others for each in _gradients_of(other))]
-            used = {known[id(p)][1]: gradient for p, gradient in every if id(p) in known}
-        is_nonzero, is_skipped = self._read(optimizer, list(used.values()))
+            gradient_by_layer = {
+                layer_of[id(p)][1]: gradient for p, gradient in every if id(p) in layer_of
+            }
+        is_nonzero, is_skipped = self._read(optimizer, list(gradient_by_layer.values()))
 
         if is_new and last.shared_in == self._round and last.shared is not None:
             result = last.shared
         else:
-            result = self._measure([*compress(used, is_nonzero)])
+            result = self._measure([*compress(gradient_by_layer, is_nonzero)])
         for other in others:
             self._last_steps[other].shared, self._last_steps[other].shared_in = result, self._round
         last.round, self._has_stepped = self._round, True
@@ -172,21 +178,23 @@ class Meter:
         return found
 
     def _stepping_with(
-        self, optimizer: Optimizer, known: dict[int, tuple[Gradients, int]]
+        self, optimizer: Optimizer, layer_of: dict[int, tuple[Gradients, int]]
     ) -> list[Optimizer]:
         """The same model's other optimizers that step along with this one, and not in turns."""
 
         def models_of(each: Optimizer) -> set[int]:
-            return {self._models[known[id(p)][1]] for p in parameters_of(each) if id(p) in known}
+            return {
+                self._models[layer_of[id(p)][1]] for p in parameters_of(each) if id(p) in layer_of
+            }
 
         last = self._last_steps[optimizer].round
-        level = [
+        in_same_round = [
             each
             for each, t in self._last_steps.items()
             if each is not optimizer and t.round == last
         ]
-        models = models_of(optimizer) if level else set()
-        return [each for each in level if models & models_of(each)]
+        models = models_of(optimizer) if in_same_round else set()
+        return [each for each in in_same_round if models & models_of(each)]
 
     def _read(
         self, optimizer: Optimizer, gradients: list[torch.Tensor]

@@ -33,6 +33,12 @@ def holding(parameters: list[torch.Tensor]) -> list[Any]:
     ]
 
 
+def parameters(ddp: Any) -> list[torch.Tensor]:
+    """Also an ignored parameter of the root module, which DDP puts in a bucket all the same."""
+    patches.check("ddp_list")
+    return [*({id(each): each for each in of_ddp.parameters(ddp)} | _live[ddp].by_id).values()]
+
+
 def left_out(ddp: Any) -> list[torch.Tensor]:
     """The parameters that were frozen when it got its reducer, and so are in no bucket."""
     patches.check("ddp_list")

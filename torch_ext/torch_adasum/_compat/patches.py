@@ -54,7 +54,7 @@ PATCHES = {
         "DDP has no way to take in thawed layers, or to forget a backward pass that has failed",
         {
             f"{_DDP}._ddp_init_helper": "reducer",
-            f"{_DDP}.register_comm_hook": "_comm_hooks",
+            f"{_DDP}.register_comm_hook": "_comm_hooks _set_comm_hook_name",
             f"{_DDP}._pre_forward": "_has_rebuilt_buckets",
         },
     ),
@@ -74,6 +74,21 @@ PATCHES = {
                 "_optimizer_step_pre_hooks _optimizer_step_post_hooks"
             )
         },
+    ),
+    "scheduler_class": Patch(
+        "a followed scheduler's class, with a subclass",
+        "trainers keep the scheduler that they have made, so no wrapper can take its place",
+        {"torch.optim.lr_scheduler:LRScheduler._initial_step": "step"},
+    ),
+    "bucket_memory": Patch(
+        "the storage of DDP's buckets on the CPU, with shared memory",
+        "DDP takes a backend's allocator only if an environment variable says so",
+        {"torch.distributed:GradBucket.buffer": ""},
+    ),
+    "nccl_watchdog": Patch(
+        "the watchdog of torch's NCCL backend, which is ended before it has work",
+        "it would end the process, and its only switch is an environment variable",
+        {"torch._C._distributed_c10d:Backend.shutdown": ""},
     ),
     "loss_scale": Patch(
         "a flag that GradScaler reads, which looks at its caller's frame",
@@ -115,6 +130,11 @@ PATCHES = {
             f"{_DCP}.state_dict_saver:save": "_save_state_dict _stateful_to_state_dict",
             f"{_DCP}.state_dict_saver:async_save": "_ProcessBasedAsyncCheckpointExecutor",
             f"{_DCP}.state_dict_loader:load": "_load_state_dict",
+            f"{_DCP}.state_dict_loader:_load_state_dict": "set_up_planner",
+            f"{_DCP}:DefaultSavePlanner.__init__": "dedup_save_to_lowest_rank",
+            "torch.optim:Optimizer.__setstate__": "_optimizer_state_dict_pre_hooks "
+            "_optimizer_state_dict_post_hooks _optimizer_load_state_dict_pre_hooks "
+            "_optimizer_load_state_dict_post_hooks",
         },
     ),
 }
@@ -126,6 +146,8 @@ def check(name: str) -> None:
     for path, names in PATCHES[name].relies_on.items():
         try:
             code = getattr(inspect.unwrap(pkgutil.resolve_name(path)), "__code__", None)
+            if code and not code.co_filename.startswith(torch.__path__[0]):
+                continue  # another library has wrapped it, and hides it
             missing = set(names.split()).difference(_names_in(code) if code else ())
             change = f"no longer uses {', '.join(sorted(missing))}" if missing else None
         except (ImportError, AttributeError):

@@ -69,5 +69,6 @@ def _make_backend(store: dist.Store, spec: GroupSpec) -> Any:
     # Its watchdog would end the process where ours raises an error. Before there is a communicator,
     # this ends only that thread. Torch's own switch is a variable, and setting one would race with
     # every thread that reads the environment.
+    _compat.patches.check("nccl_watchdog")
     backend.shutdown()
     return backend

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch.distributed as dist
 
-from torch_adasum._any_optimizer import parameters_of
 from torch_adasum._collectives import ADASUM
 from torch_adasum._optimizer.local_steps import TakeLocalSteps
 from torch_adasum._optimizer.reduce_changes import ReduceChanges
@@ -33,7 +32,7 @@ def fields_of(strategy: Strategy) -> Stored:
         "buffers": replicas.buffers,
         "sync_every": replicas.sync_every,
         "insight": replicas.latest,
-        "shared": list(replicas.layer_of),
+        "shared": list(replicas.shared),
         "pending": (pending.count, pending.stepped, pending.agreed),
     }
 
@@ -48,14 +47,13 @@ def strategy_from(fields: Stored) -> Strategy:
         *(fields["optimizer"], fields["outer"], reducer, Grouping(*fields["groups"])),
         *(fields["buffers"], sync_every, fields["insight"]),
     )
-    replicas.number(fields.get("shared", []))
+    replicas.shared.update(fields.get("shared", []))
     steps_alone = op is ADASUM or fields["outer"] is not None
     kind = TakeLocalSteps if sync_every > 1 else ReduceChanges if steps_alone else ReduceGradients
     strategy = kind(replicas)
     if "pending" in fields:
-        strategy.pending.count, strategy.pending.stepped, strategy.pending.agreed = fields[
-            "pending"
-        ]
+        pending = strategy.pending
+        pending.count, pending.stepped, pending.agreed = fields["pending"]
     return strategy
 
 
@@ -69,7 +67,6 @@ def take_fields(state: dict[str, Any]) -> Stored:
         state.pop(each, None) for each in names
     )
     del state["_takes_local_steps"]
-    shared = state.pop("_shared")
     return {
         "optimizer": optimizer,
         "outer": outer,
@@ -78,6 +75,6 @@ def take_fields(state: dict[str, Any]) -> Stored:
         "buffers": [] if buffers is None else buffers,
         "sync_every": sync_every,
         "insight": channel.insight and vars(channel.insight)["_latest"],
-        "shared": [each for each in parameters_of(optimizer) if each in shared],
+        "shared": state.pop("_shared"),
         "pending": (steps.count, getattr(steps, "stepped", bool(steps.agreed)), steps.agreed),
     }

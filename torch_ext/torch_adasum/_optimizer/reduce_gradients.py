@@ -65,7 +65,7 @@ class ReduceGradients(Strategy):
             total = torch.zeros((), dtype=torch.float64, device=parameters[0].device)
             if has_loss:
                 total.fill_(loss.reshape(()) if isinstance(loss, torch.Tensor) else loss)
-            scale = self.replicas.reducer_for(losses).scale()
+            scale = self.replicas.reducer_for([], losses).scale()
             reduce_now(reducer.backend, total, reducer.op, scale)
             if has_loss:
                 loss = total.to(loss).view_as(loss) if torch.is_tensor(loss) else total.item()
@@ -82,8 +82,7 @@ class ReduceGradients(Strategy):
                 dense.append(each)
             elif sparse_ranks:
                 own = _empty(each, sparse_dims // sparse_ranks) if each.grad is None else each.grad
-                reducer = self.replicas.reducer_for(contributors)
-                each.grad = reducer.reduce_sparse(self.replicas.layer_of[each], own)
+                each.grad = self.replicas.reducer_for([each], contributors).reduce_sparse(0, own)
         self.replicas.reduce(dense, contributors, _dense_gradients)
 
 

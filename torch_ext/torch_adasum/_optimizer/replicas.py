@@ -31,7 +31,7 @@ class Replicas:
     sync_every: int
     latest: insight.Latest | None
     votes: list[Callable[[], None]] = field(default_factory=list)  # Elastic's, which may raise
-    layer_of: dict[torch.Tensor, int] = field(default_factory=dict)  # once the ranks share them
+    shared: set[torch.Tensor] = field(default_factory=set)  # have got rank 0's values
 
     def parameters(self) -> Tensors:
         return parameters_of(self.optimizer)
@@ -59,17 +59,12 @@ class Replicas:
         parameters = self.parameters()
         # Each time, since a trainer wraps the model after the optimizer is made.
         checks.check_not_under_ddp(parameters, self.reducer.group)
-        if new := [each for each in parameters if each not in self.layer_of]:
+        if new := [each for each in parameters if each not in self.shared]:
             checks.check_parameters(parameters)
             agreement.check_settings(self.settings(), self.reducer.group)
             self.broadcast_parameters(new, 0)
-            self.number(parameters)
+            self.shared = set(parameters)
         return parameters
-
-    def number(self, parameters: Tensors) -> None:
-        self.layer_of = {each: layer for layer, each in enumerate(parameters)}
-        if self.latest is not None:
-            self.reducer.record = partial(insight.record, self.latest, parameters)
 
     def broadcast_parameters(self, parameters: Tensors, source: int) -> None:
         """Raises if it fails, on a GPU too, and then leaves no parameter with undefined values."""
@@ -90,12 +85,12 @@ class Replicas:
         if not is_source:
             optimizer.load_state_dict(state)
 
-    def reducer_for(self, contributors: int) -> Reducer:
-        """Its AVG is a mean over the ranks that have something to contribute."""
-        size = dist.get_world_size(self.reducer.group)
-        if contributors == size or self.reducer.op != dist.ReduceOp.AVG:
-            return self.reducer
-        return replace(self.reducer, scale=lambda: size / contributors)
+    def reducer_for(self, parameters: Tensors, contributors: int) -> Reducer:
+        """Its layers are these parameters, and its AVG is a mean over the ranks that contribute."""
+        is_mean = self.reducer.op == dist.ReduceOp.AVG
+        scale = dist.get_world_size(self.reducer.group) / contributors if is_mean else 1.0
+        record = None if self.latest is None else partial(insight.record, self.latest, parameters)
+        return replace(self.reducer, scale=lambda: scale, record=record)
 
     def reduce(
         self,
@@ -105,7 +100,6 @@ class Replicas:
         on_result: Callable[[Tensors, Tensors], None] = lambda group, tensors: None,
     ) -> None:
         """Reduces each group of parameters' tensors while the next group's are being prepared."""
-        reducer = self.reducer_for(contributors)
         in_flight: deque[tuple[Tensors, Tensors, dist.Work]] = deque()
 
         def finish_oldest() -> None:
@@ -114,8 +108,8 @@ class Replicas:
 
         try:
             for group in self.grouping.split(parameters):
-                tensors, layers = tensors_of(group), [self.layer_of[each] for each in group]
-                in_flight.append((group, tensors, reducer.start(layers, tensors)))
+                reducer, tensors = self.reducer_for(group, contributors), tensors_of(group)
+                in_flight.append((group, tensors, reducer.start(range(len(group)), tensors)))
                 if len(in_flight) == GROUPS_IN_FLIGHT:
                     finish_oldest()
             while in_flight:
@@ -129,7 +123,7 @@ class Replicas:
     def conclude(self, contributors: list[int]) -> None:
         """Copies one rank's buffers. If the reduction has failed, it raises and changes none."""
         received = buffer_copies.receive(min(contributors, default=0), self.buffers, self.reducer)
-        if any(each.is_cuda for each in self.layer_of):  # a stream runs on after a failure
+        if any(each.is_cuda for each in self.shared):  # a stream runs on after a failure
             self.reducer.backend.confirm_calls()
         for vote in self.votes:
             vote()

@@ -31,6 +31,7 @@ class Accumulation:
         self._uncopied: dict[int, torch.Tensor] = {}  # since their reduction
         self._copies: ByParameter = {}
         self._task = -1
+        self.is_compared = True  # whether compare() has seen the latest copies
         self._lock = threading.Lock()  # autograd has a thread for each device
 
     def is_reduced(self, parameter: torch.Tensor) -> bool:
@@ -51,6 +52,7 @@ class Accumulation:
         with self._lock:
             if takes_part and not self._uncopied.keys().isdisjoint(map(id, parameters)):
                 self._copy()
+            self.is_compared = True
             copies = [*map(self._copies.get, parameters)] if self._copies or always else []
         if always or any(each is not None for each in copies):
             for index in agreement.differing(reducer, copies, takes_part):
@@ -89,6 +91,7 @@ class Accumulation:
     def _copy(self) -> None:
         """The first parameter of a new pass does this for all, to wait for a GPU only once."""
         gradients, self._uncopied = _kept_gradients([*self._uncopied.values()]), {}
+        self.is_compared = False
         self._copies |= {each: gradient.detach().clone() for each, gradient in gradients.items()}
 
 

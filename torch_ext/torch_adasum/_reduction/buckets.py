@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from torch_adasum import _compat
+from torch_adasum._compat import ddps
 from torch_adasum._native import C
 from torch_adasum._reduction.accumulation import Accumulation, ByParameter
 from torch_adasum._reduction.reducer import Reducer, Tensors
@@ -19,12 +20,12 @@ _CALL_ELEMENTS = 1 << 22
 
 
 class Buckets:
-    """Of one DDP."""
+    """Reduces the buckets of one DDP, and keeps earlier results out of them."""
 
     def __init__(self, ddp: Any, layers: Sequence[int] | None = None) -> None:
         """`layers` has a number for each of its parameters."""
         self.ddp = weakref.ref(ddp)
-        self.parameters = _compat.ddp.parameters(ddp)
+        self.parameters = ddps.parameters(ddp)
         numbers = range(len(self.parameters)) if layers is None else layers
         self.layer_of = dict(zip(map(id, self.parameters), numbers, strict=True))
         self.accumulation = Accumulation()
@@ -38,6 +39,8 @@ class Buckets:
             # Under Join and tensor parallelism, some ranks may rightly have no earlier results.
             always = reducer.dp_groups > 1 or _compat.ddp.is_in_join(self.ddp())
             self.accumulation.compare(reducer, self.parameters, always)
+        elif not self.accumulation.is_compared:  # DDP may skip a bucket of unused parameters
+            self.accumulation.compare(reducer, self.parameters, always=False)
         if reducer.dp_groups > 1:
             return self._reduce_with_last(reducer, bucket)
 

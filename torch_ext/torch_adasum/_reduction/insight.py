@@ -22,4 +22,4 @@ def read(latest: Latest | None, reducer: Reducer) -> dict[torch.Tensor, float]:
     by_node = spec.options.algorithm == "hierarchical" and reducer.mesh is None
     inputs = len(set(spec.nodes) if by_node else spec.nodes)
     tables = {table: table.tolist() for table in {table for table, _ in latest.values()}}
-    return {p: C.position(inputs, *tables[table][row][:2]) for p, (table, row) in latest.items()}
+    return {p: C.insight(inputs, *tables[table][row][:2]) for p, (table, row) in latest.items()}

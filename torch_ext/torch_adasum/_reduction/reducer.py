@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -30,7 +30,10 @@ class Norms(NamedTuple):
 
 @dataclass
 class Reducer:
-    """A *layer* is one parameter's gradient. It has a number, which is the same on all ranks."""
+    """Starts the reductions of one model, and passes the norms that they measure to `record`.
+
+    A layer is one parameter's gradient. It has a number, which is the same on all ranks.
+    """
 
     group: dist.ProcessGroup | None
     op: ReduceOp = ADASUM
@@ -42,6 +45,7 @@ class Reducer:
     # Under tensor parallelism, this rank's data-parallel group, and how many there are.
     dp_group: int = 0
     dp_groups: int = 1
+    tables: C.NormTables = field(default_factory=C.NormTables)
 
     @property
     def backend(self) -> C.Backend:
@@ -62,7 +66,7 @@ class Reducer:
             self.op,
             self.scale(),
             self.compression,
-            self.record is not None,
+            self.tables if self.record or self.mesh else None,
             self.mesh() if self.mesh else None,
             layers,
             awaited,

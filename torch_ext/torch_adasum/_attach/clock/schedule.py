@@ -10,6 +10,7 @@ from typing import Any
 from torch.optim.lr_scheduler import ChainedScheduler, LRScheduler, ReduceLROnPlateau
 
 from torch_adasum import _compat
+from torch_adasum._compat import patches
 
 # What tells each scheduler its target. As an attribute, it would end up in the state_dict().
 _targets: "weakref.WeakKeyDictionary[Any, Callable[[], int]]" = weakref.WeakKeyDictionary()
@@ -36,6 +37,7 @@ def check(scheduler: Any) -> LRScheduler:
 def follow(given: object, target: Callable[[], int]) -> LRScheduler:
     """Changes the scheduler in place, since trainers keep it."""
     if (scheduler := check(given)) not in _targets:
+        patches.check("scheduler_class")
         scheduler.__class__ = _following(scheduler.__class__)  # type: ignore[arg-type]
     _targets[scheduler] = target
     return scheduler

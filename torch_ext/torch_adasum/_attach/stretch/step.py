@@ -67,8 +67,9 @@ def _adopt_eagerly(optimizer: Optimizer) -> None:
 
 
 class _StretchedStep:
-    """The settings change inside all other step hooks, which may read or set the user's own.
+    """Wraps one optimizer's step(), and changes its settings for as long as that runs.
 
+    They change inside all other step hooks, so those read and set the user's own settings.
     Torch's hooks alone would not do, since none runs after a closure, or after a step that raises.
     Nothing here keeps the optimizer alive, so `del` frees its state at once.
     """

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch_adasum import _compat
 from torch_adasum._attach.wrappers.wrapper import Wrapper
 from torch_adasum._compat import ddps
+from torch_adasum._reduction import plain_data
 from torch_adasum._reduction.buckets import Buckets, Future
 from torch_adasum._reduction.reducer import Reducer
 from torch_adasum._reduction.thawing import follow_thawing
@@ -22,7 +23,7 @@ class DdpWrapper(Wrapper):
 
     def __init__(self, ddp: DistributedDataParallel, module: nn.Module, model: nn.Module) -> None:
         group: Any = ddp.process_group
-        parameters = _compat.ddp.parameters(ddp)
+        parameters = ddps.parameters(ddp)
         ranks = frozenset(dist.get_process_group_ranks(group))
         super().__init__(ddp, module, model, parameters, group, ranks, group.rank(), shards=1)
 
@@ -44,14 +45,13 @@ class DdpWrapper(Wrapper):
     def ranks(self) -> set[int]:
         if not (own := self._tensor_parallel_ranks()):
             return set(self.dp_group)
-        everyones: list[set[int]] = [set() for _ in self.dp_group]
-        dist.all_gather_object(everyones, own, self.group)
-        return own.union(*everyones)
+        return own.union(*plain_data.all_gather(sorted(own), self.group))
 
     def follow_thawing(self) -> None:
         follow_thawing(self.owner, self.module)
 
     def install(self, reducer: Reducer, layers: list[int], is_join_safe: bool) -> "_Gradients":
+        _compat.patches.check("bucket_memory")
         buckets = Buckets(self.owner, layers)
         self.owner.register_comm_hook(None, _Hook(reducer, buckets, is_join_safe))
         return _Gradients(buckets)

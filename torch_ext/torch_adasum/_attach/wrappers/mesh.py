@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -49,8 +49,8 @@ def connect(
             )
     clock, (tuned_for, compression, keep, whole_model) = meter.clock, settings
 
-    def reducer(group: dist.ProcessGroup, mesh: Callable[[], C.Mesh], *place: int) -> Reducer:
-        meter.reducer = Reducer(group, ADASUM, compression, None, mesh, clock.scale, *place)
+    def reducer(group: dist.ProcessGroup, mesh: Callable[[], C.Mesh], **place: Any) -> Reducer:
+        meter.reducer = Reducer(group, ADASUM, compression, None, mesh, clock.scale, **place)
         return replace(meter.reducer, record=meter.record)
 
     if world_can_change():
@@ -73,12 +73,12 @@ def connect(
         return [None] * len(wrappers)
     meter.ranks = [dist.get_global_rank(group, each) for each in dp_groups[0]]
     meter.is_split |= len(dp_groups) > 1 or any(each.shards > 1 for each in wrappers)
-    own = next(number for number, each in enumerate(dp_groups) if group.rank() in each)
+    dp_group = next(number for number, each in enumerate(dp_groups) if group.rank() in each)
 
     @functools.cache
     def with_shards(shards: int) -> Reducer:
         mesh = C.Mesh(group.rank(), dp_groups, shards, clock.block, _rule_for(clock))
-        return reducer(group, lambda: mesh, own, len(dp_groups))
+        return reducer(group, lambda: mesh, dp_group=dp_group, dp_groups=len(dp_groups))
 
     return [with_shards(each.shards) for each in wrappers]
 
