@@ -1,7 +1,6 @@
 #include "backend/ops/request.h"
 
 #include <c10/core/InferenceMode.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <bit>
 #include <charconv>
@@ -124,6 +123,9 @@ Request::Part& Request::partFor(size_t index, const char* call) {
     arithmetic.stagedAs = wire;
     arithmetic.fold.dtype = dtypeOf(*wire).value_or(DType::F32);
   }
+  if (arithmetic.factor.defined()) {  // read now, so that the side stream is never waited for
+    arithmetic.factor = arithmetic.factor.cpu();
+  }
   auto* const known = std::ranges::find(parts_, type, &Part::type);
   return known != parts_.end() ? *known : parts_.emplace_back(Part{type, std::move(arithmetic)});
 }
@@ -223,12 +225,7 @@ void Request::runOnCopies(const Part& part, Context& context, const Reduce& redu
     copyAll(copies, sources);
   }
   if (factor.defined()) {
-    if (factor.is_cuda()) {  // its owner may drop it before the stream has come here
-      factor.record_stream(c10::impl::VirtualGuardImpl(at::kCUDA).getStream(factor.device()));
-    }
-    for (const at::Tensor& copy : copies) {
-      copy.mul_(factor.reshape({}).to(factor.is_cpu() ? at::kCPU : device()));
-    }
+    at::_foreach_mul_(copies, factor.item<double>());
   }
 
   // Applied earlier, it might leave the range of 16 bits, or precede the rounding of a division.

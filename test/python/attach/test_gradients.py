@@ -133,6 +133,10 @@ def test_a_ranks_own_values_in_a_sparse_gradient_are_reduced(rank):
     reference.assert_same_on_all_ranks(model.module.table.weight.grad.to_dense())
 
 
+def raise_one_element(gradient):
+    gradient[3, 2] += 1
+
+
 def hooked(model, **arguments):
     model = DistributedDataParallel(model, **arguments)
     model.register_comm_hook(None, adasum_hook)
@@ -142,7 +146,7 @@ def hooked(model, **arguments):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(
     "edit",
-    [torch.Tensor.zero_, torch.Tensor.neg_, lambda gradient: gradient[3, 2].add_(1)],
+    [torch.Tensor.zero_, torch.Tensor.neg_, raise_one_element],
     ids=["zero", "negate", "one element"],
 )
 def test_a_gradient_that_only_one_rank_has_edited_is_reduced_anew(rank, edit):
