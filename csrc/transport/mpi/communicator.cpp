@@ -5,6 +5,8 @@
 #include <array>
 #include <cstdlib>
 #include <limits>
+#include <list>
+#include <mutex>
 #include <stdexcept>
 #include <string>
 
@@ -25,6 +27,43 @@ void finalizeOnSuccess(int status, void* /*unused*/) {
     MPI_Finalize();
   }
 }
+
+// A later communicator may get a freed one's number, and with it the messages that still come for
+// that. So one is freed only once all its members have ended it in good health.
+class Retired {
+ public:
+  static Retired& ofProcess() {
+    static auto& retired = *new Retired;
+    return retired;
+  }
+
+  void add(std::vector<MPI_Comm> channels) {
+    const std::scoped_lock lock(mutex_);
+    Entry& entry = entries_.emplace_back(Entry{std::move(channels), MPI_REQUEST_NULL});
+    MPI_Ibarrier(entry.channels[0], &entry.allHaveEnded);
+  }
+
+  void freeEnded() {
+    const std::scoped_lock lock(mutex_);
+    entries_.remove_if([](Entry& entry) {
+      int done = 0;
+      MPI_Test(&entry.allHaveEnded, &done, MPI_STATUS_IGNORE);
+      for (size_t i = 0; done != 0 && i < entry.channels.size(); ++i) {
+        MPI_Comm_free(&entry.channels[i]);
+      }
+      return done != 0;
+    });
+  }
+
+ private:
+  struct Entry {
+    std::vector<MPI_Comm> channels;
+    MPI_Request allHaveEnded;
+  };
+
+  std::mutex mutex_;
+  std::list<Entry> entries_;
+};
 
 // MPI counts in ints, so a long message is one item of a type made for it.
 class Bytes {
@@ -113,6 +152,7 @@ void Requests::abandon() {
 
 Communicator::Communicator(const std::vector<int>& worldRanks, int tag)
     : size_(static_cast<int>(worldRanks.size())), channels_(kChannels) {
+  Retired::ofProcess().freeEnded();
   MPI_Group world = MPI_GROUP_NULL;
   MPI_Group members = MPI_GROUP_NULL;
   checkMpi(MPI_Comm_group(MPI_COMM_WORLD, &world));
@@ -128,11 +168,8 @@ Communicator::Communicator(const std::vector<int>& worldRanks, int tag)
 }
 
 Communicator::~Communicator() {
-  // A later communicator could reuse a broken one's number, and get its stray messages.
   if (!broken_ && !finalized()) {
-    for (MPI_Comm& channel : channels_) {
-      MPI_Comm_free(&channel);
-    }
+    Retired::ofProcess().add(std::move(channels_));
   }
 }
 

@@ -85,11 +85,17 @@ def test_an_ordinary_step_copies_no_gradient_or_parameter(rank, set_to_none):
 def test_dtensors_cache_does_not_grow_with_the_steps(make, most):
     if not hasattr(debug, "_get_fast_path_sharding_prop_cache_stats"):
         pytest.skip("this torch does not count its cache's misses")
-    model = wrap("fsdp", Model())
-    optimizer = make([model.head.bias, model.head.weight])
-    attach(model, optimizer)
-    train(model, optimizer, range(3))
-    before = debug._get_fast_path_sharding_prop_cache_stats()[1]
-    train(model, optimizer, range(3, 30))
+
+    def count_misses(is_attached):
+        model = wrap("fsdp", Model())
+        optimizer = make([model.head.bias, model.head.weight], lr=0.01 * (1 + is_attached))
+        if is_attached:
+            attach(model, optimizer)
+        train(model, optimizer, range(3))
+        before = debug._get_fast_path_sharding_prop_cache_stats()[1]
+        train(model, optimizer, range(3, 30))
+        return debug._get_fast_path_sharding_prop_cache_stats()[1] - before
+
+    plain = count_misses(False)  # torch 2.11 misses by itself, in every step
     # On two ranks, L is at most √2, which is 8 values of the exponent after 1.
-    assert debug._get_fast_path_sharding_prop_cache_stats()[1] - before <= 2 * most
+    assert count_misses(True) <= plain + 2 * most

@@ -210,3 +210,26 @@ def test_a_future_that_found_no_thread_may_be_asked_for_again(rank):
     future = work.get_future()
     release()
     assert future.wait()[0].item() == 2
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.transports("mpi")
+def test_a_message_to_a_group_that_has_ended_reaches_no_later_one(rank):
+    first = dist.new_group([0, 1])
+    if rank == 1:
+        dist.destroy_process_group(first)
+    dist.barrier()
+    if rank == 0:
+        dist.send(torch.zeros(1), 1, first)
+    dist.barrier()
+    second, tensor = dist.new_group([1, 2]), torch.ones(1)
+    if rank == 1:  # which has rank 0's place in this group, and so would take that for its own
+        works = dist.batch_isend_irecv(
+            [
+                dist.P2POp(dist.irecv, tensor, 1, second),
+                dist.P2POp(dist.isend, torch.full((1,), 2.0), 1, second),
+            ]
+        )
+        assert all(work.wait() for work in works)
+        assert tensor.item() == 2
+    dist.barrier()
