@@ -88,7 +88,7 @@ def test_dtensors_cache_does_not_grow_with_the_steps(make, most):
 
     def count_misses(is_attached):
         model = wrap("fsdp", Model())
-        optimizer = make([model.head.bias, model.head.weight], lr=0.01 * (1 + is_attached))
+        optimizer = make([model.head.bias, model.head.weight])
         if is_attached:
             attach(model, optimizer)
         train(model, optimizer, range(3))
