@@ -61,22 +61,21 @@ namespace {
 
 // Two ranks that one thread moves by hand.
 struct Matchers {
-  Matchers() {
-    segments[0]->allocateOnce();
-    sender.emplace(*segments[0], copyBytes);
-    receiver.emplace(*segments[1], copyBytes);
+  Matcher matcherOf(int rank) {
+    segments[rank]->allocateOnce();
+    return {*segments[rank], copyBytes};
   }
 
   void add(bool outgoing, const Memory& memory) {
     const Message message{outgoing ? 1 : 0, memory.bytes().data(), std::ssize(memory.bytes())};
     (outgoing ? sender : receiver)
-        ->add(std::make_unique<Matcher::Entry>(Matcher::Entry{{message, 0, outgoing, {}}}));
+        .add(std::make_unique<Matcher::Entry>(Matcher::Entry{{message, 0, outgoing, {}}}));
   }
 
   const Host host{2, 6 << 20};
   std::array<std::shared_ptr<SharedSegment>, 2> segments{host.segment(0), host.segment(1)};
-  std::optional<Matcher> sender;
-  std::optional<Matcher> receiver;
+  Matcher sender = matcherOf(0);
+  Matcher receiver = matcherOf(1);
 };
 
 }  // namespace
@@ -87,25 +86,25 @@ TEST_CASE("a long message arrives while its sender is busy") {
   const Memory received(1 << 20, /*inHeap=*/false);
   std::ranges::fill(sent.bytes(), std::byte{7});
   ranks.add(/*outgoing=*/true, sent);
-  ranks.sender->advance();
+  ranks.sender.advance();
   ranks.add(/*outgoing=*/false, received);
-  while (ranks.receiver->advance()) {
+  while (ranks.receiver.advance()) {
   }
-  REQUIRE(ranks.receiver->takeEnded().size() == 1);
+  REQUIRE(ranks.receiver.takeEnded().size() == 1);
   REQUIRE(std::ranges::equal(received.bytes(), sent.bytes()));
-  REQUIRE(ranks.sender->takeEnded().empty());
-  ranks.sender->advance();
-  REQUIRE(ranks.sender->takeEnded().size() == 1);
+  REQUIRE(ranks.sender.takeEnded().empty());
+  ranks.sender.advance();
+  REQUIRE(ranks.sender.takeEnded().size() == 1);
 }
 
 TEST_CASE("after a failure no later message starts, lest it be taken for an earlier one") {
   Matchers ranks;
   const Memory sent(8, /*inHeap=*/false);
-  ranks.sender->failAll({Failure::Kind::Disconnected});
+  ranks.sender.failAll({Failure::Kind::Disconnected});
   ranks.add(/*outgoing=*/true, sent);
-  ranks.sender->advance();
-  REQUIRE(ranks.sender->takeEnded().at(0)->error != nullptr);
-  REQUIRE_FALSE(ranks.receiver->hasNews());
+  ranks.sender.advance();
+  REQUIRE(ranks.sender.takeEnded().at(0)->error != nullptr);
+  REQUIRE_FALSE(ranks.receiver.hasNews());
 }
 
 }  // namespace adasum::test
