@@ -133,11 +133,11 @@ def test_a_mesh_gives_the_shard_and_the_norms_that_the_cpu_gives(rank, transport
 @pytest.mark.ranks(2)
 def test_norms_that_the_caller_drops_stay_safe_from_the_allocator(rank):
     use_gpu()
-    like, reducer = torch.empty(1, 2, dtype=torch.float64, device="cuda"), Reducer(None, record=id)
+    like = torch.empty(8192, dtype=torch.float64, device="cuda")  # a reducer's stock of tables
     tensor = torch.ones(2, device="cuda")
-    reducer.start([0], [tensor]).wait()
+    Reducer(None, record=id).start([0], [tensor]).wait()
     late(rank)
-    reducer.start([0], [tensor])
+    Reducer(None, record=id).start([0], [tensor])
     others = [each.fill_(7) for each in overwrite_free_memory(like)]
     torch.cuda.current_stream().synchronize()
     release()
