@@ -56,6 +56,7 @@ class HookState:
         check_compression(compression)
         self._compression = compression
         self._latest: insights.Latest | None = {} if true_or_false("insight", insight) else None
+        self._tables = C.NormTables()
         self.process_group = process_group
 
     @property
@@ -104,7 +105,7 @@ class HookState:
             own = ddp.process_group
             self._group = own if own is not dist.group.WORLD and is_adasum(own) else None
         check_same_ranks(ddp, self._group)
-        reducer = Reducer(self._group, compression=self._compression)
+        reducer = Reducer(self._group, compression=self._compression, tables=self._tables)
         if self._latest is not None:
             reducer.record = partial(insights.record, self._latest, buckets.parameters)
         return reducer
