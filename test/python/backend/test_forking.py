@@ -12,15 +12,13 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import fully_shard
-from torch.nn.parallel import DistributedDataParallel
 
 from backend.test_resources import kibibytes
-from backend.test_shared_tensors import allocate, is_shared
+from backend.test_shared_tensors import allocate, attached_with_shared_gradient, is_shared
 from backend.test_waiting import CALLS
 from support.reference import everyones
 from support.signals import late, release
-from torch_adasum import ADASUM, attach
+from torch_adasum import ADASUM
 
 pytestmark = pytest.mark.transports("shared")
 
@@ -55,13 +53,7 @@ def child_that_compares(*tensors):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 def test_a_child_keeps_the_gradient_that_it_was_forked_with(rank, kind):
-    model = torch.nn.Linear(200, 200, bias=False)
-    if kind == "ddp":
-        model = DistributedDataParallel(model, gradient_as_bucket_view=True)
-    else:
-        fully_shard(model)
-    optimizer = torch.optim.SGD(model.parameters())
-    attach(model, optimizer)
+    model, optimizer = attached_with_shared_gradient(kind)
     children = []
     for _ in range(4):
         optimizer.zero_grad(set_to_none=False)

@@ -159,9 +159,7 @@ def test_a_forked_child_can_neither_change_nor_free_them():
     assert tensor.eq(1).all()
 
 
-@pytest.mark.ranks(2)
-@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
-def test_attach_reduces_in_shared_memory(rank, kind):
+def attached_with_shared_gradient(kind):
     model = torch.nn.Linear(200, 200, bias=False)
     if kind == "ddp":
         model = DistributedDataParallel(model, gradient_as_bucket_view=True)
@@ -169,6 +167,13 @@ def test_attach_reduces_in_shared_memory(rank, kind):
         fully_shard(model)
     optimizer = torch.optim.SGD(model.parameters())
     attach(model, optimizer)
+    return model, optimizer
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_attach_reduces_in_shared_memory(rank, kind):
+    model, optimizer = attached_with_shared_gradient(kind)
     for _ in range(3):  # DDP makes its buckets anew after the first
         optimizer.zero_grad()
         model(torch.eye(200)[rank]).sum().backward()
