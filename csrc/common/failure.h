@@ -40,6 +40,7 @@ struct Failure {
     Disconnected,       // this rank has closed its own connections
     Disagreement,       // on the subject in `detail`, of which ranks have these `values`
     EarlierCallFailed,  // `detail` names it
+    OtherGroupFailed,   // as `detail` says, and a stream had relied on that call
     Library,            // Gloo, MPI, NCCL, the device or an allocator says `detail`
     Rejected,           // a library found fault with the arguments, and threw `original`
     Interrupted,        // by Ctrl-C, which is `original`
@@ -62,6 +63,7 @@ struct Failure {
   std::optional<OperationId> operation = {};  // in which it happened
   Diagnosis diagnosis = {};
   bool breaksGroup = false;
+  bool sizesMayDiffer = false;        // nothing compares those of a send and a receive over NCCL
   std::vector<int> globalRanks = {};  // of the group that it breaks
 };
 

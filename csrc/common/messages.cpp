@@ -52,7 +52,9 @@ std::string causeOf(const Failure& failure) {
     case Kind::TimedOut:  // torch's own checks of a backend look for " timeout "
       return "timed out after " + std::to_string(failure.timeout.count()) + " ms" +
              (failure.ranks.empty() ? "" : " waiting for " + listRanks(failure.ranks)) +
-             "; raise the timeout if that is too short";
+             "; raise the timeout if that is too short" +
+             (failure.sizesMayDiffer ? ", and check that the send and the receive have one size"
+                                     : "");
     case Kind::Disconnected:
       return "this rank has disconnected";
     case Kind::Disagreement:
@@ -61,6 +63,9 @@ std::string causeOf(const Failure& failure) {
                  : "ranks disagree on " + failure.detail + ": " + listValues(failure.values);
     case Kind::EarlierCallFailed:
       return "the earlier " + failure.detail + " did not complete";
+    case Kind::OtherGroupFailed:
+      return "it may have read the undefined result of another group's call (" + failure.detail +
+             ")";
     case Kind::Library:
     case Kind::Rejected:
       return failure.detail;

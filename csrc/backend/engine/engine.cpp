@@ -85,6 +85,7 @@ WorkPtr Engine::submit(Task task) {
     scope.passTurn();
     const Failure failure = state_->fail(*operation, failureOf(std::current_exception()));
     work->end(failure);
+    state_->noteErrorSeen();
     std::rethrow_exception(exceptionFor(operation->id(), failure));
   }
   return work;
@@ -98,8 +99,7 @@ void Engine::compareOrder(const Call& next) {
   check.blockThread();
   if (const Failure* failure = check.failure()) {
     // Even a disagreement is final, since the peers' call may be waiting on a stream.
-    const Failure first = state_->fail(check, *failure);
-    std::rethrow_exception(exceptionFor(check.id(), first));
+    state_->failAndThrow(check, *failure);
   }
   orderInDoubt_ = false;
 }

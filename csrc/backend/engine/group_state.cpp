@@ -2,6 +2,8 @@
 
 #include <iostream>
 
+#include "backend/engine/other_groups.h"
+
 namespace adasum {
 
 GroupState::CallScope::CallScope(GroupState& state, bool takeTurn)
@@ -54,12 +56,18 @@ void GroupState::open(const OperationPtr& operation, Operation::State state) {
   }
   std::unique_lock lock(mutex_);
   tracked_.emplace(Key{operation->started(), operation.get()}, operation);
-  if (!operation->usesStream()) {
+  if (operation->call().device.is_cpu() && !operation->usesStream()) {
     return;
   }
   const std::optional<Failure> missed = broken() ? std::optional(failure_) : std::nullopt;
   const bool poll = tracked_.size() > pollAt_;
   lock.unlock();
+  if (auto elsewhere = otherGroups::whyNewCallFails()) {
+    throw Error(std::move(*elsewhere));
+  }
+  if (!operation->usesStream()) {
+    return;
+  }
   if (missed) {
     operation->fail(*missed);
   } else if (poll) {
@@ -103,7 +111,9 @@ Failure GroupState::firstFailure() const {
 
 void GroupState::throwIfUnusable() const {
   if (broken() || closed_) {
-    std::rethrow_exception(backendError(refusalMessage(firstFailure())));
+    const Failure first = firstFailure();
+    noteErrorSeen();
+    std::rethrow_exception(backendError(refusalMessage(first)));
   }
 }
 
@@ -131,43 +141,54 @@ void GroupState::confirmCalls() {
 }
 
 Failure GroupState::fail(const Operation& operation, Failure cause) {
-  cause.operation = operation.id();
   const std::exception_ptr original = std::exchange(cause.original, nullptr);
-  // After Ctrl-C, the user wants the prompt back.
-  const bool ask = cause.kind != Failure::Kind::Interrupted;
-  Failure first = breakWith(std::move(cause), ask ? &operation : nullptr);
+  failUnlessBroken(operation, std::move(cause));
+  Failure first = firstFailure();
   first.original = original;
   return first;
 }
 
-void GroupState::abort(Failure::Kind reason) {
-  breakWith({reason}, nullptr);
+void GroupState::failAndThrow(const Operation& operation, Failure cause) {
+  const Failure first = fail(operation, std::move(cause));
+  noteErrorSeen();
+  std::rethrow_exception(exceptionFor(operation.id(), first));
 }
 
-Failure GroupState::breakWith(Failure failure, const Operation* operation) {
+void GroupState::noteErrorSeen() const {
+  if (broken() && !inForkedChild()) {
+    otherGroups::noteErrorSeen();
+  }
+}
+
+void GroupState::failUnlessBroken(const Operation& operation, Failure cause) {
+  cause.operation = operation.id();
+  cause.sizesMayDiffer = operation.usesStream() && !operation.call().collective();
+  // After Ctrl-C, the user wants the prompt back.
+  const bool ask = cause.kind != Failure::Kind::Interrupted;
+  breakWith(std::move(cause), ask ? &operation : nullptr);
+}
+
+void GroupState::abort(Failure::Kind reason) {
+  breakWith({reason}, nullptr);
+  firstFailure();  // waits for another thread's
+}
+
+void GroupState::breakWith(Failure failure, const Operation* operation) {
   failure.breaksGroup = true;
   failure.globalRanks = label_->globalRanks;
   std::unique_lock lock(mutex_);
   if (broken() || !onFailure_) {
-    lock.unlock();
-    return firstFailure();
+    return;
   }
   const OnFailure& onFailure = *onFailure_;  // release() waits for us
+  const auto failedAt = Clock::now();
   failure_ = failure;
   health_ = Health::Failing;
   lock.unlock();
   changed_.notify_all();
 
-  // Operations on the host fail by themselves, once nothing touches their tensors any more.
-  for (const OperationPtr& each : tracked()) {
-    if (each->usesStream()) {
-      each->fail(failure);
-    }
-    // In this order, whoever relies on it later sees its failure.
-    if (each->reliedOn() && each->state() != Operation::State::Succeeded) {
-      cutOffReliedOnCall_ = true;
-    }
-  }
+  std::vector<OperationPtr> reliedOn = failOnStreams(failure);
+  cutOffReliedOnCall_ = !reliedOn.empty();
   try {
     const bool asks = operation != nullptr && onFailure.diagnose;
     const auto suspects = asks ? onFailure.suspect(*operation, failure) : std::vector<int>();
@@ -180,13 +201,31 @@ Failure GroupState::breakWith(Failure failure, const Operation* operation) {
     // Nobody may be waiting to be told, and the stream runs on.
     std::cerr << failureMessage(operation->id(), failure) + "\n";
   }
+  // Whoever ends the group on purpose knows what the other groups may still read.
+  if (operation != nullptr) {
+    otherGroups::spread({weak_from_this(), failure, failedAt, std::move(reliedOn)});
+  }
   onFailure.freeStreams();
 
   lock.lock();
   failure_ = failure;
   health_ = Health::Broken;
   changed_.notify_all();
-  return failure;
+}
+
+// Operations on the host fail by themselves, once nothing touches their tensors any more.
+std::vector<OperationPtr> GroupState::failOnStreams(const Failure& failure) {
+  std::vector<OperationPtr> reliedOn;
+  for (const OperationPtr& each : tracked()) {
+    if (each->usesStream()) {
+      each->fail(failure);
+    }
+    // In this order, whoever relies on it later sees its failure.
+    if (each->reliedOn() && each->state() != Operation::State::Succeeded) {
+      reliedOn.push_back(each);
+    }
+  }
+  return reliedOn;
 }
 
 bool GroupState::close(Failure::Kind reason) {

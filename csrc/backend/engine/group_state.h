@@ -13,7 +13,7 @@ namespace adasum {
 // once closed.
 //
 // The first lost message breaks the group for good, since ranks no longer agree on what comes next.
-class GroupState {
+class GroupState : public std::enable_shared_from_this<GroupState> {
  public:
   struct OnFailure {
     // These run in this order. The first gives the ranks that may be to blame.
@@ -54,6 +54,7 @@ class GroupState {
   // The number of collectives so far.
   uint64_t sequence() const { return sequence_; }
   // Numbers the operation, and tracks it until forget(), or on a stream until it is seen to end.
+  // Throws if it may read what another group's failure has left undefined.
   void open(const OperationPtr& operation, Operation::State state);
   void forget(const Operation& operation);
   // Oldest first. Some may have ended; this never asks the device, which could block.
@@ -75,8 +76,15 @@ class GroupState {
   // Breaks the group, if this is its first failure. Returns the first, once it is known who is
   // missing.
   Failure fail(const Operation& operation, Failure cause);
+  // Likewise, and throws that to the program.
+  [[noreturn]] void failAndThrow(const Operation& operation, Failure cause);
+  // Likewise, but never waits for another thread's failure, which may be waiting for this one's.
+  void failUnlessBroken(const Operation& operation, Failure cause);
   // Breaks the group without asking who is missing.
   void abort(Failure::Kind reason);
+
+  // The program has been given an error. If that is of a broken group, it may use its others again.
+  void noteErrorSeen() const;
 
   // Refuses further calls, and leaves the connections alone. Returns whether it was open.
   bool close(Failure::Kind reason);
@@ -98,7 +106,9 @@ class GroupState {
   };  // Failing: disconnecting and diagnosing
   using Key = std::pair<Clock::time_point, const Operation*>;
 
-  Failure breakWith(Failure failure, const Operation* operation);
+  void breakWith(Failure failure, const Operation* operation);
+  // Returns those that a stream has relied on.
+  std::vector<OperationPtr> failOnStreams(const Failure& failure);
   Failure firstFailure() const;
 
   std::shared_ptr<const GroupLabel> label_;

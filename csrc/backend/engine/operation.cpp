@@ -159,6 +159,12 @@ void Operation::placeFence(std::shared_ptr<const Fence> fence, std::shared_ptr<K
   kept_ = std::move(kept);
 }
 
+bool Operation::hasReachedFence() const {
+  stayOn(call_.device);
+  const auto placed = fence();
+  return placed && placed->reached();
+}
+
 void Operation::releaseTensors(std::optional<c10::Stream> waiting) {
   std::unique_lock lock(mutex_);
   if (kept_ && (!waiting || kept_->comeFrom(*waiting))) {

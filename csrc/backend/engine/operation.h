@@ -70,17 +70,22 @@ class Operation {
 
   // A fence is not reached before it is placed.
   void placeFence(std::shared_ptr<const Fence> fence, std::shared_ptr<KeptTensors> kept);
+  // Whatever its state. Asks the device, and keeps this thread on it.
+  bool hasReachedFence() const;
   void blockCurrentStream();
   // Once a stream may use its results, a failure comes too late to stop that.
   // A message counts only once it is `awaited`, since its peer may post it after the next step.
   void noteReliedOn(bool awaited = false) {
-    if (awaited || call_.collective()) {
-      reliedOn_ = true;
+    if (auto never = kNever; awaited || call_.collective()) {
+      reliedOnSince_.compare_exchange_strong(never, Clock::now());
     }
   }
-  bool reliedOn() const { return reliedOn_; }
+  bool reliedOn() const { return reliedOnSince() != kNever; }
+  Clock::time_point reliedOnSince() const { return reliedOnSince_; }
 
  private:
+  static constexpr Clock::time_point kNever = Clock::time_point::max();
+
   void transition(State to, Failure* failure);
   std::shared_ptr<const Fence> fence() const;
   // If they come from that stream, or without one in any case.
@@ -96,7 +101,7 @@ class Operation {
   mutable std::mutex mutex_;
   std::condition_variable changed_;
   std::atomic<State> state_ = State::New;  // written under the lock
-  std::atomic<bool> reliedOn_ = false;
+  std::atomic<Clock::time_point> reliedOnSince_ = kNever;
   std::unique_ptr<const Failure> failure_;
   std::shared_ptr<const Fence> fence_;
   std::shared_ptr<KeptTensors> kept_;

@@ -71,7 +71,11 @@ bool Work::isSuccess() const {
 }
 
 std::exception_ptr Work::exception() const {
-  return group_->inForkedChild() || operation_->poll() ? knownError() : nullptr;
+  const auto error = group_->inForkedChild() || operation_->poll() ? knownError() : nullptr;
+  if (error) {
+    group_->noteErrorSeen();
+  }
+  return error;
 }
 
 std::exception_ptr Work::knownError() const {
@@ -92,9 +96,10 @@ void Work::throwIfFailed() const {
   // Streams are failed before anyone knows who is missing.
   if (const Failure* failure = operation_->failure();
       failure != nullptr && operation_->usesStream() && !group_->inForkedChild()) {
-    std::rethrow_exception(exceptionFor(operation_->id(), group_->fail(*operation_, *failure)));
+    group_->failAndThrow(*operation_, *failure);
   }
   if (const std::exception_ptr error = knownError()) {
+    group_->noteErrorSeen();
     std::rethrow_exception(error);
   }
 }

@@ -1,5 +1,6 @@
 #include "backend/group/group.h"
 
+#include "backend/engine/other_groups.h"
 #include "transport/abandon.h"
 
 namespace adasum {
@@ -31,6 +32,7 @@ Group::Group(Membership membership)
       devices_(membership.accelerator, std::move(membership.nccl), membership.store,
                membership.nodeOfRank, transport_),
       messages_(*engine_, transport_) {
+  otherGroups::add(state_);
   if (membership.watchdog) {
     watchdog_.emplace(*state_, status_, detector_, rank(), membership.accelerator);
   }

@@ -392,3 +392,18 @@ def test_a_healthy_group_is_destroyed_and_not_aborted():
     dist.destroy_process_group()
     counts = simulator.counts()
     assert (counts["ncclCommDestroy"], counts["ncclCommAbort"]) == (2, 0)
+
+
+@needs_simulator  # real NCCL may do anything
+@pytest.mark.ranks(2)
+def test_a_receive_that_is_longer_than_its_send_is_told_to_check_the_sizes(rank):
+    use_gpu()
+    group = dist.new_group()
+    call = dist.irecv if rank else dist.isend
+    call(torch.ones(2, device="cuda"), 1 - rank, group).wait(timedelta(seconds=NEVER))
+    group.set_timeout(timedelta(milliseconds=200))
+    work = call(torch.ones(4 if rank else 2, device="cuda"), 1 - rank, group)
+    if rank:
+        with pytest.raises(dist.DistBackendError, match="the send and the receive have one size"):
+            work.wait(timedelta(seconds=NEVER))
+    dist.barrier()
