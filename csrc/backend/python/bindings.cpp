@@ -12,6 +12,7 @@
 #include "backend/c10d/lazy_views.h"
 #include "backend/python/comm_hook.h"
 #include "backend/python/gradient_norms.h"
+#include "backend/python/gradient_watch.h"
 #include "backend/python/gradients.h"
 #include "backend/python/kernel_probe.h"
 #include "backend/python/recorded_calls.h"
@@ -158,6 +159,18 @@ void bindGradientNorms(py::module_& module) {
       });
 }
 
+void bindGradientWatch(py::module_& module) {
+  py::class_<GradientWatch>(module, "GradientWatch")
+      .def(py::init())
+      .def("note_reduced", &GradientWatch::noteReduced)
+      .def("watch", &GradientWatch::watch)
+      .def("note_adding", &GradientWatch::noteAdding)
+      .def("is_any_uncopied", &GradientWatch::isAnyUncopied)
+      .def("take_uncopied", &GradientWatch::takeUncopied)
+      .def("review_all", &GradientWatch::reviewAll)
+      .def("unreduced", &GradientWatch::unreduced);
+}
+
 void bindBackend(py::module_& module) {
   py::enum_<Algorithm>(module, "Algorithm")
       .value("tree", Algorithm::Tree)
@@ -242,6 +255,7 @@ PYBIND11_MODULE(_C, module) {
   bindWork<BatchWork>(module, "BatchWork");
   bindTransports(module);
   bindGradientNorms(module);
+  bindGradientWatch(module);
   py::class_<NormTables>(module, "NormTables").def(py::init());
   bindBackend(module);
   module.def("describe_bucket", &describeBucket);

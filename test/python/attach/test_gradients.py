@@ -97,6 +97,23 @@ any_reducer = pytest.mark.parametrize("reducer", ["buckets", "bucket views", "py
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace")
+def test_each_pass_adds_the_same_under_compiled_autograd(rank, size):
+    model, optimizer, attachment = attached_with("python_reducer")
+    simulation, graphs = Simulation(size), []
+    simulation.reduce(lambda model, position: model(batch(position, 0)))
+    compiler = torch.compile(backend=lambda graph, _: graphs.append(graph) or graph)
+    for times in (1, 2, 3):
+        with torch._dynamo.compiled_autograd._enable(compiler):
+            model(batch(rank, 0)).backward()
+        expected = [times * each.grad for each in simulation.model.parameters()]
+        torch.testing.assert_close(gradients_of(model), expected)
+    optimizer.step()
+    assert graphs
+    assert stretch_of(attachment) == pytest.approx(simulation.stretch)
+
+
+@pytest.mark.ranks(2)
 @any_reducer
 def test_a_result_that_was_clipped_is_not_weighed_again(rank, reducer):
     model, _, _ = attached_with(reducer, Mixed(sparse=False))

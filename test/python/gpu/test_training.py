@@ -14,7 +14,14 @@ from reduction.test_compression_and_insight import reduce
 from support import reference
 from support.attached import Model, Simulation, adamw, attached_ddp, batch, whole
 from support.clocked import ClockedRun
-from support.gpus import hold_stream, needs_gpu, overwrite_free_memory, use_gpu
+from support.gpus import (
+    hold_stream,
+    needs_gpu,
+    needs_simulator,
+    overwrite_free_memory,
+    simulator,
+    use_gpu,
+)
 from support.signals import late, release
 from support.training import prepare, sgd, take_step
 from torch_adasum import HookState, adasum_hook, attach
@@ -248,3 +255,29 @@ def test_accumulating_and_discarding_under_attach(rank, size, shards):
         (0.75 * model(samples)).backward()
         step(samples, share=0.25)
     Simulation(size).train(range(3)).check([whole(each).cpu() for each in model.parameters()])
+
+
+@needs_simulator
+@pytest.mark.ranks(2)
+def test_a_backward_pass_does_not_take_the_gil_for_each_parameter():
+    use_gpu()
+
+    class Sum(nn.ParameterList):
+        def __call__(self):
+            return torch.stack(list(self)).sum()
+
+    def takes(parameters, attached):
+        model = DistributedDataParallel(
+            Sum(torch.ones(4, device="cuda") for _ in range(parameters))
+        )
+        if attached:
+            attach(model, sgd(model.parameters()))
+        for _ in range(4):
+            model.zero_grad()
+            loss = model()
+            simulator.counts()
+            loss.backward()
+        return simulator.counts()["GIL takes"]
+
+    stock, ours = (takes(210, attached) - takes(10, attached) for attached in (False, True))
+    assert ours < stock + 20  # the timing of threads adds a few

@@ -8,12 +8,14 @@ perhaps a clipped one. Any other holds a rank's own values, and is reduced with 
 
 import threading
 import weakref
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 import torch
 
 from torch_adasum import _compat
+from torch_adasum._native import C
 from torch_adasum._reduction import agreement
 from torch_adasum._reduction.nonzero import nonzero
 from torch_adasum._reduction.reducer import Reducer, Tensors
@@ -25,10 +27,10 @@ ByParameter = dict[torch.Tensor, torch.Tensor]
 class Accumulation:
     """Follows the gradients of the parameters that a hook has reduced. They are known by id."""
 
-    def __init__(self) -> None:
+    def __init__(self, parameters: Tensors) -> None:
         self._nodes: dict[int, object] = {}  # autograd's, which would else forget their hooks
-        self.reduced: set[int] = set()  # and no backward pass has added to their gradient since
-        self._uncopied: dict[int, torch.Tensor] = {}  # since their reduction
+        self._parameters = {id(each): each for each in parameters}
+        self._watch = C.GradientWatch()
         self._copies: ByParameter = {}
         self._task = -1
         self.is_compared = True  # whether compare() has seen the latest copies
@@ -38,6 +40,10 @@ class Accumulation:
         """False after a change of its device or dtype, whose new node has no hook, nor DDP's."""
         return self._nodes.get(id(parameter)) is _node_of(parameter)
 
+    def unreduced(self, keys: Iterable[int]) -> list[int]:
+        """Those that have had no reduction, or whose gradient a pass has added to since."""
+        return self._watch.unreduced(keys)
+
     def compare(self, reducer: Reducer, parameters: Tensors, always: bool) -> None:
         """Before these are reduced: drops the copies that differ between the ranks.
 
@@ -46,7 +52,7 @@ class Accumulation:
         """
         takes_part = _compat.in_backward()  # or this rank has left through Join
         with self._lock:
-            if takes_part and not self._uncopied.keys().isdisjoint(map(id, parameters)):
+            if takes_part and self._watch.is_any_uncopied(parameters):
                 self._copy()
             self.is_compared = True
             copies = [*map(self._copies.get, parameters)] if self._copies or always else []
@@ -58,13 +64,13 @@ class Accumulation:
         """The earlier results of parameters that are about to be reduced."""
         if not _compat.in_backward():
             return {}
-        keys = dict(zip(map(id, parameters), parameters, strict=True))
         with self._lock:
-            self._uncopied.update(keys)
-            self.reduced.update(keys)
-            for key in keys.keys() - self._nodes.keys():
-                node = self._nodes[key] = _node_of(keys[key])
-                node.register_prehook(partial(self._before_adding, weakref.ref(self), key))
+            for each in self._watch.note_reduced(parameters):
+                self._nodes[id(each)] = _node_of(each)
+                with thawed(each):
+                    self._watch.watch(
+                        each, partial(self._before_adding, weakref.ref(self), id(each))
+                    )
             earlier = [each for each in parameters if each in self._copies] if self._copies else []
             return {each: self._copies.pop(each) for each in earlier}
 
@@ -72,21 +78,21 @@ class Accumulation:
     def _before_adding(owner: "weakref.ref[Accumulation]", key: int, _: object) -> None:
         if (self := owner()) is None:
             return
-        self.reduced.discard(key)
+        self._watch.note_adding(key)
         with self._lock:
-            if self._copies or key in self._uncopied:
-                self._review(key)
-
-    def _review(self, key: int) -> None:
-        task, self._task = self._task, _compat.backward_task()
-        if self._copies and task != self._task:  # after a pass under no_sync()
-            self._copies = {each: self._copies[each] for each in _kept_gradients([*self._copies])}
-        if key in self._uncopied:
-            self._copy()
+            task, self._task = self._task, _compat.backward_task()
+            if self._copies and task != self._task:  # after a pass under no_sync()
+                kept = _kept_gradients([*self._copies])
+                self._copies = {each: self._copies[each] for each in kept}
+            if self._watch.is_any_uncopied([self._parameters[key]]):
+                self._copy()
+            self._watch.review_all(bool(self._copies))
 
     def _copy(self) -> None:
         """The first parameter of a new pass does this for all, to wait for a GPU only once."""
-        gradients, self._uncopied = _kept_gradients([*self._uncopied.values()]), {}
+        self._watch.review_all(True)  # which has other devices' threads wait for the copies
+        uncopied = map(self._parameters.__getitem__, self._watch.take_uncopied())
+        gradients = _kept_gradients([*uncopied])
         self.is_compared = False
         self._copies |= {each: gradient.detach().clone() for each, gradient in gradients.items()}
 

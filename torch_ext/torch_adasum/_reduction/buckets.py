@@ -28,7 +28,7 @@ class Buckets:
         self.parameters = ddps.parameters(ddp)
         numbers = range(len(self.parameters)) if layers is None else layers
         self.layer_of = dict(zip(map(id, self.parameters), numbers, strict=True))
-        self.accumulation = Accumulation()
+        self.accumulation = Accumulation(self.parameters)
         self._held: ByParameter = {}
 
     def reduce(self, reducer: Reducer, bucket: dist.GradBucket) -> Future:

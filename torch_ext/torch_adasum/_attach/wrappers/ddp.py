@@ -71,7 +71,7 @@ class _Gradients:
 
     def unreduced(self, is_new: bool, among: Container[int]) -> Iterable[int]:
         own, parameters = self._buckets.accumulation, self._buckets.parameters
-        found = {key for key in self.layers().keys() - own.reduced if key in among}
+        found = {key for key in own.unreduced(self.layers()) if key in among}
         if not is_new:
             found.update(id(p) for p in parameters if id(p) in among and not own.is_watched(p))
         return found
