@@ -8,6 +8,8 @@ namespace adasum {
 
 using Clock = std::chrono::steady_clock;
 
+constexpr Clock::time_point kNever = Clock::time_point::max();
+
 // Stands for no limit where adding it to a time must not overflow.
 inline constexpr std::chrono::milliseconds kCentury = std::chrono::years(100);
 

@@ -1,15 +1,19 @@
 // What went wrong, as a value. Code decides by its fields; messages.h turns it into words.
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <cstdint>
 #include <exception>
 #include <map>
+#include <memory>
 #include <optional>
 #include <stdexcept>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "common/clock.h"
 
 namespace adasum {
 
@@ -28,6 +32,7 @@ using RanksByValue = std::map<std::string, std::vector<int>>;
 // nothing to say.
 struct Diagnosis {
   std::vector<int> missing = {};
+  std::vector<int> failedElsewhere = {};  // in another group
   RanksByValue differentCalls = {};
   std::optional<int> lastToArrive = {};
 };
@@ -65,6 +70,8 @@ struct Failure {
   bool breaksGroup = false;
   bool sizesMayDiffer = false;        // nothing compares those of a send and a receive over NCCL
   std::vector<int> globalRanks = {};  // of the group that it breaks
+  // When the program first got its error. The failures that it causes in other groups share this.
+  std::shared_ptr<std::atomic<Clock::time_point>> seenAt = {};
 };
 
 // A Failure on its way up the stack. Visible, because the MPI module throws it to the backend.

@@ -90,6 +90,9 @@ std::string sentenceOn(const Diagnosis& diagnosis) {
   if (!diagnosis.missing.empty()) {
     return "Missing: " + listRanks(diagnosis.missing) + " (did not arrive, or died). ";
   }
+  if (!diagnosis.failedElsewhere.empty()) {
+    return "A call of another group has failed on " + listRanks(diagnosis.failedElsewhere) + ". ";
+  }
   if (!diagnosis.differentCalls.empty()) {
     return "Ranks were in different calls: " + listValues(diagnosis.differentCalls) + ". ";
   }

@@ -1,4 +1,4 @@
-from collections.abc import Callable, Iterable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from enum import Enum
 from typing import Any, overload

@@ -5,6 +5,18 @@
 #include "backend/engine/other_groups.h"
 
 namespace adasum {
+namespace {
+
+// Whatever goes wrong in one step of a failure, the streams must be freed.
+void loggingErrors(c10::function_ref<void()> step) {
+  try {
+    step();
+  } catch (const std::exception& error) {
+    LOG(ERROR) << "adasum: while handling a failure: " << error.what();
+  }
+}
+
+}  // namespace
 
 GroupState::CallScope::CallScope(GroupState& state, bool takeTurn)
     : state_(state), hasTurn_(takeTurn) {
@@ -105,7 +117,7 @@ void GroupState::pollStreams() {
 
 Failure GroupState::firstFailure() const {
   std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return health_ != Health::Failing; });
+  changed_.wait(lock, [&] { return !isFailing(); });
   return failure_;
 }
 
@@ -154,9 +166,15 @@ void GroupState::failAndThrow(const Operation& operation, Failure cause) {
   std::rethrow_exception(exceptionFor(operation.id(), first));
 }
 
+void GroupState::waitUntilPeersAreTold() const {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return health_ != Health::Telling; });
+}
+
 void GroupState::noteErrorSeen() const {
-  if (broken() && !inForkedChild()) {
-    otherGroups::noteErrorSeen();
+  if (auto never = kNever; broken() && !inForkedChild()) {
+    const std::scoped_lock lock(mutex_);
+    failure_.seenAt->compare_exchange_strong(never, Clock::now());
   }
 }
 
@@ -176,40 +194,41 @@ void GroupState::abort(Failure::Kind reason) {
 void GroupState::breakWith(Failure failure, const Operation* operation) {
   failure.breaksGroup = true;
   failure.globalRanks = label_->globalRanks;
+  if (!failure.seenAt) {
+    failure.seenAt = std::make_shared<std::atomic<Clock::time_point>>(kNever);
+  }
   std::unique_lock lock(mutex_);
   if (broken() || !onFailure_) {
     return;
   }
   const OnFailure& onFailure = *onFailure_;  // release() waits for us
-  const auto failedAt = Clock::now();
   failure_ = failure;
-  health_ = Health::Failing;
+  health_ = Health::Telling;
   lock.unlock();
   changed_.notify_all();
 
-  std::vector<OperationPtr> reliedOn = failOnStreams(failure);
+  const std::vector<OperationPtr> reliedOn = failOnStreams(failure);
   cutOffReliedOnCall_ = !reliedOn.empty();
-  try {
+  loggingErrors([&] {
     const bool asks = operation != nullptr && onFailure.diagnose;
     const auto suspects = asks ? onFailure.suspect(*operation, failure) : std::vector<int>();
     onFailure.disconnect();
-    failure.diagnosis = asks ? onFailure.diagnose(*operation, suspects) : Diagnosis{};
-  } catch (const std::exception& error) {
-    LOG(ERROR) << "adasum: while handling a failure: " << error.what();
-  }
+    failure.diagnosis = asks ? onFailure.diagnose(*operation, failure, suspects) : Diagnosis{};
+  });
   if (operation != nullptr && operation->usesStream()) {
     // Nobody may be waiting to be told, and the stream runs on.
     std::cerr << failureMessage(operation->id(), failure) + "\n";
   }
-  // Whoever ends the group on purpose knows what the other groups may still read.
-  if (operation != nullptr) {
-    otherGroups::spread({weak_from_this(), failure, failedAt, std::move(reliedOn)});
-  }
+  moveTo(Health::Freeing, failure);
+  loggingErrors([&] { otherGroups::spread(weak_from_this(), failure, reliedOn); });
   onFailure.freeStreams();
+  moveTo(Health::Broken, failure);
+}
 
-  lock.lock();
+void GroupState::moveTo(Health health, const Failure& failure) {
+  const std::scoped_lock lock(mutex_);
   failure_ = failure;
-  health_ = Health::Broken;
+  health_ = health;
   changed_.notify_all();
 }
 
@@ -251,7 +270,7 @@ void GroupState::release() {
   std::shared_ptr<const OnFailure> onFailure;
   decltype(tracked_) tracked;
   std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return health_ != Health::Failing; });
+  changed_.wait(lock, [&] { return !isFailing(); });
   onFailure.swap(onFailure_);
   tracked.swap(tracked_);
 }

@@ -19,7 +19,8 @@ class GroupState : public std::enable_shared_from_this<GroupState> {
     // These run in this order. The first gives the ranks that may be to blame.
     std::function<std::vector<int>(const Operation&, const Failure&)> suspect;
     std::function<void()> disconnect;  // makes whatever is in flight fail, here and on the peers
-    std::function<Diagnosis(const Operation&, const std::vector<int>& suspects)> diagnose;
+    std::function<Diagnosis(const Operation&, const Failure&, const std::vector<int>& suspects)>
+        diagnose;
     // Last, since it may take long, and lets streams run on over undefined data.
     std::function<void()> freeStreams;
   };
@@ -83,7 +84,9 @@ class GroupState : public std::enable_shared_from_this<GroupState> {
   // Breaks the group without asking who is missing.
   void abort(Failure::Kind reason);
 
-  // The program has been given an error. If that is of a broken group, it may use its others again.
+  // Returns at once unless the group is failing.
+  void waitUntilPeersAreTold() const;
+  // The program has been given an error, and may use its other groups again.
   void noteErrorSeen() const;
 
   // Refuses further calls, and leaves the connections alone. Returns whether it was open.
@@ -101,14 +104,17 @@ class GroupState : public std::enable_shared_from_this<GroupState> {
  private:
   enum class Health : uint8_t {
     Working,
-    Failing,
-    Broken
-  };  // Failing: disconnecting and diagnosing
+    Telling,  // disconnecting and diagnosing
+    Freeing,  // spreading to other groups, and freeing streams
+    Broken,
+  };
   using Key = std::pair<Clock::time_point, const Operation*>;
 
   void breakWith(Failure failure, const Operation* operation);
   // Returns those that a stream has relied on.
   std::vector<OperationPtr> failOnStreams(const Failure& failure);
+  void moveTo(Health health, const Failure& failure);
+  bool isFailing() const { return broken() && health_ != Health::Broken; }
   Failure firstFailure() const;
 
   std::shared_ptr<const GroupLabel> label_;

@@ -84,8 +84,6 @@ class Operation {
   Clock::time_point reliedOnSince() const { return reliedOnSince_; }
 
  private:
-  static constexpr Clock::time_point kNever = Clock::time_point::max();
-
   void transition(State to, Failure* failure);
   std::shared_ptr<const Fence> fence() const;
   // If they come from that stream, or without one in any case.

@@ -10,30 +10,35 @@ using Operations = std::vector<OperationPtr>;
 
 constexpr std::chrono::milliseconds kPatienceWithDevice{1000};
 
-struct Unseen {
+struct Loss {
   std::weak_ptr<GroupState> group;
-  Failure failure;
+  Failure cause;  // for the calls behind it
+
+  bool isUnseen() const {
+    const auto state = group.lock();
+    return state && !state->closed() && cause.seenAt->load() == kNever;
+  }
 };
 
 struct Process {
   std::mutex mutex;
   std::vector<std::weak_ptr<GroupState>> groups;
-  std::vector<Unseen> unseen;
-  Clock::time_point lastSeen = Clock::time_point::min();
+  std::vector<Loss> losses;
 };
 
+// Never destroyed, since a group may fail during the exit. A forked child starts anew.
 Process& process() {
-  static auto& process = *new Process;  // never destroyed, since a group may fail during the exit
-  return process;
-}
-
-bool isOpen(const std::shared_ptr<GroupState>& group) {
-  return group && !group->inForkedChild() && !group->closed();
+  static auto* process = new Process;
+  [[maybe_unused]] static const int added =
+      pthread_atfork(nullptr, nullptr, [] { process = new Process; });
+  return *process;
 }
 
 Failure causedBy(const Failure& failure) {
   constexpr auto kKind = Failure::Kind::OtherGroupFailed;
-  return {.kind = kKind, .detail = failure.kind == kKind ? failure.detail : Error(failure).what()};
+  return {.kind = kKind,
+          .detail = failure.kind == kKind ? failure.detail : Error(failure).what(),
+          .seenAt = failure.seenAt};
 }
 
 // On a helper, because the device may not answer before NCCL is aborted. In doubt, all of them.
@@ -53,8 +58,9 @@ Operations stillOnDevice(const Operations& operations) {
 
 void failCallsSince(Clock::time_point since, GroupState& group, const Failure& cause) {
   Operations later = group.tracked();
-  std::erase_if(later, [since](const OperationPtr& each) {
-    return each->call().device.is_cpu() || each->started() < since || hasEnded(each->state());
+  std::erase_if(later, [&](const OperationPtr& each) {
+    return each->call().device.is_cpu() || hasEnded(each->state()) || each->started() < since ||
+           each->started() > cause.seenAt->load();
   });
   if (const Operations behind = stillOnDevice(later); !behind.empty()) {
     group.failUnlessBroken(*behind.front(), cause);
@@ -69,45 +75,40 @@ void add(std::weak_ptr<GroupState> group) {
   process().groups.push_back(std::move(group));
 }
 
-void spread(const Loss& loss) {
+void spread(std::weak_ptr<GroupState> failed, const Failure& failure, const Operations& reliedOn) {
   // The others had ended well, but nobody had looked yet.
-  const Operations unfinished = stillOnDevice(loss.reliedOn);
-  auto since = Clock::time_point::max();
-  for (const OperationPtr& each : loss.reliedOn) {
-    if (each->id() == loss.failure.operation || std::ranges::count(unfinished, each) > 0) {
+  const Operations unfinished = stillOnDevice(reliedOn);
+  auto since = kNever;
+  for (const OperationPtr& each : reliedOn) {
+    if (each->id() == failure.operation || std::ranges::count(unfinished, each) > 0) {
       since = std::min(since, each->reliedOnSince());
     }
   }
-  if (since == Clock::time_point::max()) {
+  if (since == kNever) {
     return;
   }
-  const Failure cause = causedBy(loss.failure);
+  const Failure cause = causedBy(failure);
   std::unique_lock lock(process().mutex);
-  if (process().lastSeen < loss.failedAt) {
-    process().unseen.push_back({loss.group, cause});
-  }
+  std::erase_if(process().losses, [](const Loss& each) { return each.group.expired(); });
+  process().losses.push_back({std::move(failed), cause});
   const auto groups = process().groups;
   lock.unlock();
   for (const auto& each : groups) {
-    if (const auto group = each.lock(); isOpen(group) && !group->broken()) {
-      failCallsSince(since, *group, cause);
+    if (const auto group = each.lock()) {
+      if (!group->broken()) {
+        failCallsSince(since, *group, cause);
+      }
+      group->waitUntilPeersAreTold();  // it may be failing by itself
     }
   }
 }
 
 std::optional<Failure> whyNewCallFails() {
   std::unique_lock lock(process().mutex);
-  const std::vector<Unseen> unseen = process().unseen;
+  const std::vector<Loss> losses = process().losses;
   lock.unlock();
-  const auto found =
-      std::ranges::find_if(unseen, [](const Unseen& each) { return isOpen(each.group.lock()); });
-  return found != unseen.end() ? std::optional(found->failure) : std::nullopt;
-}
-
-void noteErrorSeen() {
-  const std::scoped_lock lock(process().mutex);
-  process().unseen.clear();
-  process().lastSeen = Clock::now();
+  const auto found = std::ranges::find_if(losses, &Loss::isUnseen);
+  return found != losses.end() ? std::optional(found->cause) : std::nullopt;
 }
 
 }  // namespace adasum::otherGroups

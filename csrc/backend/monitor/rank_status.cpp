@@ -19,6 +19,7 @@ constexpr auto kLate = 500ms;
 constexpr const char* kKey = "failed";
 constexpr const char* kOverKey = "diagnosed";
 constexpr const char* kRefusalKey = "refused";
+constexpr const char* kElsewhere = "another group";  // in place of a call's title
 constexpr int kEveryone = -1;
 
 // One line for each rank: its number, the milliseconds that it waited, how many ranks it suspects
@@ -59,10 +60,14 @@ Diagnosis summarize(const std::string& lines, int size) {
   for (int i = 0; i < size; ++i) {
     (titles.contains(i) ? ranksIn[titles[i]] : missing).push_back(i);
   }
-  if (!missing.empty()) {
-    if (!suspects.contains(kEveryone)) {
-      std::erase_if(missing, [&](int absent) { return !suspects.contains(absent); });
-    }
+  const bool allReported = missing.empty();
+  if (!suspects.contains(kEveryone)) {
+    std::erase_if(missing, [&](int absent) { return !suspects.contains(absent); });
+  }
+  if (missing.empty() && ranksIn.contains(kElsewhere)) {
+    return {.failedElsewhere = ranksIn[kElsewhere]};
+  }
+  if (!allReported) {
     return {.missing = missing};
   }
   if (ranksIn.size() > 1) {
@@ -105,13 +110,16 @@ Answer RankStatus::ask(std::function<Answer(c10d::Store&)> question) const {
   }
 }
 
-Diagnosis RankStatus::diagnose(const Operation& failed, const std::vector<int>& suspects) const {
+Diagnosis RankStatus::diagnose(const Operation& failed, const Failure& failure,
+                               const std::vector<int>& suspects) const {
   const auto waited =
       std::chrono::duration_cast<std::chrono::milliseconds>(Clock::now() - failed.started());
   const std::vector<int> listed =
       std::ssize(suspects) == size_ - 1 ? std::vector{kEveryone} : suspects;
-  const std::string own = c10::str(rank_, " ", waited.count(), " ", listed.size(), " ",
-                                   c10::Join(" ", listed), " ", titleOf(failed.id()), "\n");
+  const bool elsewhere = failure.kind == Failure::Kind::OtherGroupFailed;
+  const std::string own =
+      c10::str(rank_, " ", waited.count(), " ", listed.size(), " ", c10::Join(" ", listed), " ",
+               elsewhere ? kElsewhere : titleOf(failed.id()), "\n");
   return ask<Diagnosis>([size = size_, own](c10d::Store& store) {
     return summarize(collect(store, own, size), size);
   });

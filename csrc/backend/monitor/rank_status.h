@@ -13,7 +13,8 @@ class RankStatus {
   // Every rank that notices a failure reports it, and says whom it suspects. A rank that does not
   // report may only be busy, so it counts as missing only if it is suspected. Finds nothing if the
   // store is gone too. Takes a few seconds.
-  Diagnosis diagnose(const Operation& failed, const std::vector<int>& suspects) const;
+  Diagnosis diagnose(const Operation& failed, const Failure& failure,
+                     const std::vector<int>& suspects) const;
 
   // During a stall, each waiting rank says how far it has come, and may ask who has not.
   void publishProgress(uint64_t sequence) const;

@@ -20,6 +20,7 @@ from torch_adasum import ADASUM
 from torch_adasum._group import nccl, sockets
 
 pytestmark = pytest.mark.transports("gloo")
+HAS_MONITORED_BARRIER = torch.__version__ >= "2.13"
 SIZE = 10
 LARGE = 3_000_000  # floats, of which no socket holds so many
 
@@ -105,7 +106,8 @@ def test_collectives_make_the_connections_that_they_need(rank, per_host):
     assert tensor.allclose(torch.ones(()))
     with pytest.raises(dist.DistBackendError, match=r"\[1\] on ranks 0-4, 6-9; \[2\] on rank 5"):
         dist.all_reduce(torch.ones(1 + (rank == 5)), op=ADASUM)
-    dist.monitored_barrier()
+    if HAS_MONITORED_BARRIER:
+        dist.group.WORLD.monitored_barrier(timedelta(seconds=30))
 
 
 @pytest.mark.ranks(SIZE)
@@ -176,12 +178,13 @@ def test_a_dead_rank_is_named_by_friends_and_strangers_although_its_child_lives(
     workers.run(SIZE, call_the_dead, {"rank": None}, victim=7)
 
 
+@pytest.mark.skipif(not HAS_MONITORED_BARRIER, reason="torch offers plugins none before 2.13")
 @pytest.mark.ranks(SIZE)
 def test_a_monitored_barrier_names_the_rank_that_stays_away(rank):
     on_nccl()
     if rank != 7:
         with pytest.raises(dist.DistBackendError, match="Missing: rank 7 "):
-            dist.monitored_barrier(timeout=timedelta(seconds=0.5))
+            dist.group.WORLD.monitored_barrier(timedelta(seconds=0.5))
     meet("failed")
 
 

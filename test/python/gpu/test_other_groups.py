@@ -1,5 +1,6 @@
 """A failed call's undefined result does not reach the ranks of other groups."""
 
+import time
 from datetime import timedelta
 
 import pytest
@@ -53,7 +54,8 @@ def pass_a_gradient_down_a_chain(rank, size, op, transport, host_is_late):
                 torch.cuda.synchronize()
         optimizer.step()
 
-    with pytest.raises(dist.DistBackendError, match="rank 0" if rank == 1 else None):
+    cause = "Missing: rank 0" if rank == 1 else "A call of another group has failed on rank 0"
+    with pytest.raises(dist.DistBackendError, match=cause):
         step()
     assert not weight.any()
     stay_until_all_have_failed(rank, size)
@@ -76,6 +78,58 @@ def test_no_rank_steps_on_what_a_failed_call_left(workers, size, op, transport, 
     )
 
 
+def cut_the_first_call_short(rank, way):
+    groups, shared = chain(rank, 3), store()
+    weight = nn.Parameter(torch.zeros(8, device="cuda"))
+    weight.grad = torch.ones_like(weight)
+    if rank == 0:  # only late
+        shared.wait(["done"])
+        return
+    if rank == 2:
+        time.sleep(3 * (way == "both time out"))  # so that its watchdog has yet to look
+        with pytest.raises(dist.DistBackendError):  # noqa: PT012
+            dist.all_reduce(weight.grad, group=groups[0])
+            sgd([weight]).step()
+        assert not weight.any()
+        shared.set("done", "")
+        return
+    if way == "both time out":
+        for group in groups:
+            group.set_timeout(timedelta(seconds=1))
+    dist.all_reduce(weight.grad, group=groups[0])
+    time.sleep(1.7 * (way == "both time out"))  # it is still naming ranks when the first has done
+    dist.all_reduce(weight.grad, group=groups[1])
+    if way == "abort":
+        groups[0].abort()
+    elif way == "destroy":
+        groups[0].set_timeout(timedelta(milliseconds=100))
+        dist.destroy_process_group(groups[0])
+    shared.wait(["done"])
+
+
+@pytest.mark.parametrize("way", ["abort", "destroy", "both time out"])
+def test_nor_on_what_a_call_left_that_was_cut_short(workers, way):
+    workers.run(3, cut_the_first_call_short, {"rank": None, "way": way}, timeout=NEVER)
+
+
+def see_an_error_of_a_third_group(rank):
+    groups, third = chain(rank, 3), dist.new_group([1])
+    if rank == 0:
+        die()
+    if rank == 1:
+        third.abort()
+        dist.all_reduce(tensor := torch.ones(8, device="cuda"), group=groups[0])
+        torch.cuda.synchronize()
+        with pytest.raises(dist.DistBackendError, match="aborted"):
+            dist.barrier(third)
+        with pytest.raises(dist.DistBackendError, match="undefined result"):
+            dist.all_reduce(tensor, group=groups[1])
+
+
+def test_an_unrelated_error_does_not_count_as_having_seen_this_one(workers):
+    workers.run(3, see_an_error_of_a_third_group, {"rank": None}, victim=0, timeout=NEVER)
+
+
 def go_on_after_the_error(rank, told_by):
     groups = chain(rank, 3)
     if rank == 0:
@@ -83,10 +137,12 @@ def go_on_after_the_error(rank, told_by):
     if rank == 1:
         work = dist.all_reduce(torch.ones(8, device="cuda"), group=groups[0], async_op=True)
         work.wait()
-        torch.cuda.synchronize()
-        if told_by == "is_success":
+        if told_by == "is_success":  # which knows before the stream runs on
+            while not work.is_completed():
+                time.sleep(0.01)
             assert not work.is_success()
         else:
+            torch.cuda.synchronize()
             with pytest.raises(dist.DistBackendError, match="rank 0"):
                 work.wait() if told_by == "wait" else dist.barrier(groups[0])
     dist.all_reduce(tensor := torch.ones(8, device="cuda"), group=groups[-1])
