@@ -23,6 +23,7 @@ for sanitizer in ${1:-address,undefined thread}; do
   preload="$(for each in $runtimes libstdc++.so; do c++ -print-file-name=$each; done | xargs)"
   tools/on-simulated-gpu sh -c 'exec setarch -R env LD_PRELOAD="$0 $LD_PRELOAD" "$@"' "$preload" \
     pytest -q test/python/gpu/test_waiting.py test/python/gpu/test_failures.py \
+    test/python/gpu/test_other_groups.py \
     -k 'not raises_exits and not foreseen'
   if grep -rs -A30 -e ERROR: -e 'WARNING: Thread' -e 'runtime error' "$reports"; then
     exit 1
