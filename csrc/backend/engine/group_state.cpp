@@ -171,10 +171,10 @@ void GroupState::waitUntilPeersAreTold() const {
   changed_.wait(lock, [&] { return health_ != Health::Telling; });
 }
 
-void GroupState::noteErrorSeen() const {
-  if (auto never = kNever; broken() && !inForkedChild()) {
+void GroupState::noteErrorSeen(bool willBreak) const {
+  if (auto never = kNever; (willBreak || broken()) && !inForkedChild()) {
     const std::scoped_lock lock(mutex_);
-    failure_.seenAt->compare_exchange_strong(never, Clock::now());
+    (broken() ? failure_.seenAt : seenAt_)->compare_exchange_strong(never, Clock::now());
   }
 }
 
@@ -195,7 +195,7 @@ void GroupState::breakWith(Failure failure, const Operation* operation) {
   failure.breaksGroup = true;
   failure.globalRanks = label_->globalRanks;
   if (!failure.seenAt) {
-    failure.seenAt = std::make_shared<std::atomic<Clock::time_point>>(kNever);
+    failure.seenAt = seenAt_;
   }
   std::unique_lock lock(mutex_);
   if (broken() || !onFailure_) {

@@ -87,7 +87,8 @@ class GroupState : public std::enable_shared_from_this<GroupState> {
   // Returns at once unless the group is failing.
   void waitUntilPeersAreTold() const;
   // The program has been given an error, and may use its other groups again.
-  void noteErrorSeen() const;
+  // A call on a stream can fail before it `willBreak` the group.
+  void noteErrorSeen(bool willBreak = false) const;
 
   // Refuses further calls, and leaves the connections alone. Returns whether it was open.
   bool close(Failure::Kind reason);
@@ -129,6 +130,8 @@ class GroupState : public std::enable_shared_from_this<GroupState> {
   std::atomic<Health> health_ = Health::Working;  // this and the next are written under the lock
   std::atomic<bool> closed_ = false;
   Failure failure_{Failure::Kind::Destroyed};  // why it is broken, or else closed
+  // For a failure that begins in this group.
+  decltype(Failure::seenAt) seenAt_ = std::make_shared<std::atomic<Clock::time_point>>(kNever);
   std::shared_ptr<const OnFailure> onFailure_;
   std::map<Key, OperationPtr> tracked_;
   std::atomic<bool> cutOffReliedOnCall_ = false;

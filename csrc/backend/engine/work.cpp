@@ -73,7 +73,7 @@ bool Work::isSuccess() const {
 std::exception_ptr Work::exception() const {
   const auto error = group_->inForkedChild() || operation_->poll() ? knownError() : nullptr;
   if (error) {
-    group_->noteErrorSeen();
+    group_->noteErrorSeen(/*willBreak=*/operation_->usesStream());
   }
   return error;
 }

@@ -110,6 +110,8 @@ def keep_two_groups_busy(rank, op):
     own = [group for peer, group in enumerate(groups, 1) if rank in (0, peer)]
     for group in own:
         dist.all_reduce(ones(), op, group)
+        if "NCCL_HOSTID" in os.environ:  # NCCL's own error puts all unconfirmed calls in doubt
+            dist.barrier(group)
     torch.cuda.synchronize()
     dist.barrier()
     if rank == 1:

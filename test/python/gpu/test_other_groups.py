@@ -1,5 +1,6 @@
 """A failed call's undefined result does not reach the ranks of other groups."""
 
+import os
 import time
 from datetime import timedelta
 
@@ -130,7 +131,9 @@ def test_an_unrelated_error_does_not_count_as_having_seen_this_one(workers):
     workers.run(3, see_an_error_of_a_third_group, {"rank": None}, victim=0, timeout=NEVER)
 
 
-def go_on_after_the_error(rank, told_by):
+def go_on_after_the_error(rank, told_by, across_hosts):
+    if across_hosts:  # where NCCL notices the loss itself
+        os.environ["NCCL_HOSTID"] = f"rank{rank}"
     groups = chain(rank, 3)
     if rank == 0:
         die()
@@ -149,7 +152,10 @@ def go_on_after_the_error(rank, told_by):
     assert tensor.tolist() == [2] * 8
 
 
-@pytest.mark.parametrize("told_by", ["wait", "the next call", "is_success"])
-def test_a_program_that_has_seen_the_error_may_use_its_other_groups(workers, told_by):
-    arguments = {"rank": None, "told_by": told_by}
+@pytest.mark.parametrize(
+    ("told_by", "across_hosts"),
+    [("wait", False), ("the next call", False), ("is_success", False), ("is_success", True)],
+)
+def test_a_program_that_has_seen_the_error_may_use_its_other_groups(workers, told_by, across_hosts):
+    arguments = {"rank": None, "told_by": told_by, "across_hosts": across_hosts}
     workers.run(3, go_on_after_the_error, arguments, victim=0, timeout=NEVER)
